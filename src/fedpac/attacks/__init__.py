@@ -1,0 +1,1 @@
+"""Transcript and prior in, reconstructions out. Nothing here can reach the true records."""

@@ -1,0 +1,45 @@
+"""Auxiliary records as the prior: weigh each record of the same class by its likelihood."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fedpac.attacks.prior import class_spans, geometric_medians
+from fedpac.attacks.view import View
+
+_MEDIAN_ITERATIONS = 5
+
+
+@dataclass(frozen=True)
+class AuxiliaryRecords:
+    smoothed: bool = False  # Try draws around the records, which fill the gaps where records are few.
+    doubt: float = 0.3  # No candidate is the true record, so even clean uploads are not taken at their word.
+
+    def _weigh(self, view: View) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
+        """Per class: its span, its mask, the candidates, and their weights [trial, record, candidate]."""
+        remainders = view.observation.each_alone(view.replay(view.blind).shares)
+        precision = view.precision(self.doubt)
+        for label, span, has in class_spans(view.labels):
+            candidates = (view.prior.smoothed if self.smoothed else view.prior.records)[label]
+            shares = view.replay_shared(candidates.T[None, None], view.labels.new_full((1, 1, 1), label))
+            fit = remainders.inner_pairs(span, shares).sub_(shares.squared_norms, alpha=0.5)
+            yield span, has, candidates, fit.mul_(precision).sum(1).softmax(2)
+
+    def __call__(self, view: View) -> Tensor:
+        """The weighted geometric median, which has the least expected distance to the truth."""
+        rebuilt = view.prior.medians_for(view.labels)
+        for span, has, candidates, weights in self._weigh(view):
+            # Moving from the class median by what the evidence changes cancels the luck of the candidates.
+            even = geometric_medians(candidates, torch.ones_like(weights[:1, :1]), _MEDIAN_ITERATIONS)
+            shift = geometric_medians(candidates, weights, _MEDIAN_ITERATIONS) - even
+            rebuilt[..., span] += shift.mT[:, None] * has
+        return view.prior.confine(rebuilt)
+
+    def likeliest(self, view: View) -> Tensor:
+        """The single best candidate for each record, as a start for a descent."""
+        start = view.start - view.blind
+        for span, has, candidates, weights in self._weigh(view):
+            start[..., span] += candidates[weights.argmax(2)].mT[:, None] * has
+        return start

@@ -1,0 +1,57 @@
+"""The one optimisation loop behind every attack that follows a slope."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from fedpac.attacks.objectives import Objective
+from fedpac.attacks.view import View
+
+MOMENTUM = 0.8
+SECOND_MOMENTUM = 0.95
+
+
+@dataclass(frozen=True)
+class Descent:
+    objective: Objective
+    steps: int
+    rate: float = 0.5  # The first step's size, in units of the prior's spread.
+    doubt: tuple[float, float] = (0.3, 0.01)  # Annealed from the first to the second.
+    prior_weight: float = 0.7
+    softness: float = 0.1  # Of the ReLU masks.
+    optimiser: Literal["adam", "adagrad"] = "adam"
+    start: Callable[[View], Tensor] | None = None
+
+    def schedule(self, step: int) -> tuple[float, float]:
+        """The step's size and its doubt."""
+        done = step / max(self.steps - 1, 1)
+        decay = 0.51 + 0.49 * math.cos(math.pi * done) if self.optimiser == "adam" else 1.0
+        return self.rate * decay, self.doubt[0] * (self.doubt[1] / self.doubt[0]) ** done
+
+    def __call__(self, view: View) -> Tensor:
+        """Rebuild the records, as [trial, 1, feature, record]."""
+        objective = self.objective(view)
+        records = self.start(view) if self.start else view.start.clone()
+        centres = view.prior.medians_for(view.labels)
+        first, second = torch.zeros_like(records), torch.zeros_like(records)
+        for step in range(self.steps):
+            rate, doubt = self.schedule(step)
+            update = view.replay(records)
+            slope = update.pull_back(objective(update.shares, doubt), self.softness)
+            if self.prior_weight:
+                slope.add_(view.prior.slope(records - centres, view.labels), alpha=self.prior_weight)
+            if self.optimiser == "adam":
+                first.lerp_(slope, 1 - MOMENTUM)
+                second.lerp_(slope.square_(), 1 - SECOND_MOMENTUM)
+                rate *= math.sqrt(1 - SECOND_MOMENTUM ** (step + 1)) / (1 - MOMENTUM ** (step + 1))
+            else:
+                first = slope
+                second.addcmul_(slope, slope)
+            records.addcdiv_(first, second.sqrt().add_(1e-12), value=-rate * view.prior.spread)
+            view.prior.confine(records)
+        # An overflow here freezes a record in place without a NaN. Make it one, so that it is reported.
+        return records.where(second.isfinite(), math.nan)

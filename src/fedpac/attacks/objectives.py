@@ -1,0 +1,92 @@
+"""Ways to judge a candidate update. Each gives the slope of its loss, for `Descent` to follow."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from fedpac.attacks.observation import Uploads
+from fedpac.attacks.view import View
+from fedpac.models.factors import Factors
+
+Slope: TypeAlias = Callable[[Factors, float], Factors]
+"""From the candidate's shares and the current doubt (see `View.precision`) to the slope."""
+
+Objective: TypeAlias = Callable[[View], Slope]
+
+_WHITENING_FLOOR = 0.05
+_LATER_LAYER_DOUBT = 2.0
+
+
+def likelihood(view: View) -> Slope:
+    """The protection's own negative log-likelihood: Σ_rounds ‖Ĝ − O‖² / 2σ²."""
+
+    def slope(shares: Factors, doubt: float) -> Factors:
+        precision = view.precision(doubt)
+        return view.observation.slope(shares, lambda own, cross: (precision, precision))
+
+    return slope
+
+
+def euclidean(view: View) -> Slope:
+    """Σ_rounds ‖Ĝ − O‖² / 2, in units of the signal, with no regard for noise."""
+    weight = 1 / view.signal.mean(1, keepdim=True)
+    return lambda shares, doubt: view.observation.slope(shares, lambda own, cross: (weight, weight))
+
+
+def cosine(view: View) -> Slope:
+    """Σ_rounds 1 − cos(Ĝ, O)."""
+    tiny = 1e-8 * view.signal
+    observed = (view.observation.squared_norms + tiny).rsqrt()
+
+    def loss(own: Tensor, cross: Tensor) -> tuple[Tensor, Tensor]:
+        ours = (own + tiny).rsqrt()
+        beta = ours * observed
+        return cross * beta * ours * ours, beta
+
+    return lambda shares, doubt: view.observation.slope(shares, loss)
+
+
+def whitened(view: View) -> Slope:
+    """The likelihood, with the doubt shaped like the gradients of auxiliary records.
+
+    In a sum of many records, what is still unexplained is not white: it lies along the few directions
+    that all gradients share, and drowns the directions that tell records apart. So the first layer's
+    doubt, over all rounds at once, is the Kronecker product of the second moments of its two factors.
+    """
+    uploads = view.observation
+    if not isinstance(uploads, Uploads):
+        raise TypeError("Whitening needs the server's observation.")
+    typical = view.replay_shared(*view.prior.population)
+    signal = view.signal.mean(1)
+    errors = typical.errors[0].flatten(1, 2) * signal.rsqrt()
+    error_axes, error_power = _principal_axes(errors)
+    input_axes, input_power = _principal_axes(typical.inputs[0][:1, 0], complete=True)
+    input_power = signal * (input_power.mT + _WHITENING_FLOOR)
+
+    def slope(shares: Factors, doubt: float) -> Factors:
+        first, *later = (ours - seen for ours, seen in zip(shares.summed(), uploads.values, strict=True))
+        rest = 1 / (view.noise_variance + doubt**2 * input_power * _WHITENING_FLOOR)
+        along = 1 / (view.noise_variance + doubt**2 * input_power * (error_power + _WHITENING_FLOOR))
+        turned = first.flatten(1, 2) @ input_axes
+        weighted = (turned * rest).baddbmm_(error_axes, (error_axes.mT @ turned).mul_(along - rest))
+        precision = view.precision(_LATER_LAYER_DOUBT * doubt)
+        return shares.slope_of_inner(
+            ((weighted @ input_axes.mT).view_as(first), *(residual * precision for residual in later))
+        )
+
+    return slope
+
+
+def _principal_axes(columns: Tensor, complete: bool = False) -> tuple[Tensor, Tensor]:
+    """For [trial, width, record]: axes [trial, width, axis], and their power over the mean [trial, axis, 1]."""
+    width, records = columns.shape[1:]
+    columns = columns.double()
+    if complete or width <= records:
+        power, axes = torch.linalg.eigh(columns @ columns.mT)
+    else:  # The Gram matrix is the smaller one, and has the same spectrum.
+        power, mixes = torch.linalg.eigh(columns.mT @ columns)
+        axes = columns @ mixes / power.maximum(1e-9 * power[:, -1:]).clamp_min(1e-100).sqrt()[:, None]
+    power = power.clamp_min(0) * width / power.sum(1, keepdim=True).clamp_min(1e-100)
+    return axes.float(), power.float()[..., None]

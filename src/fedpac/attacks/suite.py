@@ -1,0 +1,86 @@
+"""Each attacker is a suite of members, and in each trial its best member counts."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeAlias
+
+from torch import Tensor
+
+from fedpac.attacks import closed_form
+from fedpac.attacks.auxiliary import AuxiliaryRecords
+from fedpac.attacks.blind import BlindGuess
+from fedpac.attacks.descent import Descent
+from fedpac.attacks.objectives import cosine, euclidean, likelihood, whitened
+from fedpac.attacks.view import View
+from fedpac.errors import AttackError
+from fedpac.sections import Attacker
+
+Member: TypeAlias = Callable[[View], Tensor]
+
+GAUSSIAN_PRIOR = "gaussian-prior"
+CAUTIOUS = "gaussian-prior-cautious"
+WHITENED = "whitened"
+CLOSED_FORM = "closed-form"
+
+_plain = partial(Descent, steps=50, prior_weight=0.0, softness=0.0)
+_SHARED: dict[str, Member] = {
+    "auxiliary-records": AuxiliaryRecords(),
+    "likeliest-record-refined": Descent(likelihood, steps=30, rate=0.25, start=AuxiliaryRecords().likeliest),
+    "euclidean-adam": _plain(euclidean),
+    "euclidean-adagrad": _plain(euclidean, optimiser="adagrad"),
+    "cosine-adam": _plain(cosine),
+    "cosine-adagrad": _plain(cosine, optimiser="adagrad"),
+}
+
+SUITES: dict[Attacker, dict[str, Member]] = {
+    "server": {
+        GAUSSIAN_PRIOR: Descent(likelihood, steps=24, doubt=(0.5, 0.15)),
+        # Many records can match clean uploads and still be wrong. These two stop as if there were noise,
+        # so that leakage does not fall when the noise does.
+        CAUTIOUS: Descent(likelihood, steps=24, doubt=(2.0, 2.0)),
+        "whitened-cautious": Descent(whitened, steps=50, doubt=(0.5, 0.1)),
+        WHITENED: Descent(whitened, steps=150, doubt=(0.3, 0.003)),
+        "gaussian-prior-long": Descent(likelihood, steps=120, doubt=(0.3, 0.001)),
+        **_SHARED,
+    },
+    "informed": {
+        GAUSSIAN_PRIOR: Descent(likelihood, steps=24, rate=0.4),
+        "gaussian-prior-long": Descent(likelihood, steps=80, doubt=(0.5, 0.001), prior_weight=1.0),
+        "smoothed-auxiliary-records": AuxiliaryRecords(smoothed=True),
+        CLOSED_FORM: closed_form.first_layer,
+        **_SHARED,
+    },
+}
+
+CORE: dict[Attacker, tuple[str, ...]] = {
+    "server": (GAUSSIAN_PRIOR,),
+    "informed": (GAUSSIAN_PRIOR, "auxiliary-records", CLOSED_FORM),
+}
+"""The members that always run, whatever the pilot finds."""
+
+FOR_CLEAN_UPLOADS: dict[Attacker, tuple[str, ...]] = {
+    "server": (GAUSSIAN_PRIOR, CAUTIOUS, WHITENED),
+    "informed": CORE["informed"],
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Suite:
+    """An attacker, with the members that it runs and the blind guess that it is measured against."""
+
+    attacker: Attacker
+    members: tuple[str, ...]
+    blind: BlindGuess
+    classes: tuple[int, ...] = ()  # Those that the informed attacker goes after. Empty for all.
+
+    def attack(self, view: View) -> list[Tensor]:
+        """Each member's reconstruction."""
+        rebuilt = [SUITES[self.attacker][name](view) for name in self.members]
+        for name, records in zip(self.members, rebuilt, strict=True):
+            if not records.isfinite().all():
+                raise AttackError(
+                    f"The {self.attacker} attacker's member {name!r} reached NaN or infinity, so the leakage "
+                    "is unknown. Extreme weights cause this: lower the learning rate or the noise."
+                )
+        return rebuilt

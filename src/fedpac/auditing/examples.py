@@ -1,0 +1,62 @@
+"""A few records of one trial beside what each attacker made of them, for the report's pictures."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedpac.attacks.suite import FOR_CLEAN_UPLOADS
+from fedpac.auditing.leakage import Evidence
+from fedpac.auditing.scoring import distances
+from fedpac.auditing.staging import stage
+from fedpac.auditing.trials import aligned
+from fedpac.sections import Attacker
+from fedpac.training.federation import Setting
+
+Pictures = NDArray[np.float32]  # [record, feature]
+
+_SHOWN = 10
+
+
+@dataclass(frozen=True, eq=False)
+class Examples:
+    """Holds true records, so it never goes into a result file."""
+
+    attacker: Attacker
+    labels: tuple[str, ...]
+    originals: Pictures
+    blind: Pictures
+    unprotected: Pictures
+    protected: Pictures | None
+
+
+def _first_trial(evidence: Evidence) -> tuple[NDArray[np.int64], list[Pictures]]:
+    """Labels, then originals, blind guess and best reconstruction of the first records of each class."""
+    suite = evidence.suite
+    view, truth = stage(evidence.bench, evidence.setting, suite, evidence.seed, range(1))
+    blind, *rebuilt = aligned(suite, view, [view.blind, *suite.attack(view)], truth.records)
+    best = min(rebuilt, key=lambda guess: distances(guess, truth.records).mean())
+    labels = view.labels[0, 0].cpu().numpy()
+    rank = np.arange(len(labels)) - np.searchsorted(labels, labels)
+    shown = np.sort(rank.argsort(kind="stable")[:_SHOWN])
+    return labels[shown], [each[0, 0].T.cpu().numpy()[shown] for each in (truth.records, blind, best)]
+
+
+def collect_examples(evidence: Sequence[Evidence], bare: Setting) -> tuple[Examples, ...]:
+    """The same trial holds the same records with and without protection. None is picked for its looks."""
+    bench = evidence[0].bench
+    if evidence[0].setting == bare:
+        jobs = list(evidence)
+    else:
+        suites = [replace(each.suite, members=FOR_CLEAN_UPLOADS[each.suite.attacker]) for each in evidence]
+        jobs = [replace(each, setting=bare, suite=suite) for each, suite in zip(evidence, suites, strict=True)]
+        jobs += evidence
+    trials = bench.engine.map(_first_trial, jobs)
+    examples = []
+    for index, each in enumerate(evidence):
+        (labels, (originals, blind, unprotected)), *protected = trials[index :: len(evidence)]
+        names = tuple(bench.data.encoding.classes[label] for label in labels)
+        rebuilt = protected[0][1][2] if protected else None
+        examples.append(Examples(each.suite.attacker, names, originals, blind, unprotected, rebuilt))
+    return tuple(examples)

@@ -1,0 +1,33 @@
+"""From reconstructions to distances, and from distances to a trial's score."""
+
+from typing import TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy.optimize import linear_sum_assignment
+from torch import Tensor
+
+Values: TypeAlias = NDArray[np.float64]
+
+
+def matched(rebuilt: Tensor, truth: Tensor, labels: Tensor) -> Tensor:
+    """Reorder `rebuilt` by optimal assignment within each label, since a sum does not order its records."""
+    costs = torch.cdist(truth[:, 0].mT.double(), rebuilt[:, 0].mT.double()).cpu().numpy()
+    order = np.empty(costs.shape[:2], dtype=np.int64)
+    for trial, row in enumerate(labels[:, 0].cpu().numpy()):
+        for label in np.unique(row):
+            alike = np.flatnonzero(row == label)
+            order[trial, alike] = alike[linear_sum_assignment(costs[trial][np.ix_(alike, alike)])[1]]
+    return rebuilt.gather(3, torch.from_numpy(order).to(rebuilt.device)[:, None, None].expand_as(rebuilt))
+
+
+def distances(rebuilt: Tensor, truth: Tensor) -> Values:
+    """Euclidean, record by record, as [trial, record]."""
+    return np.asarray(torch.linalg.vector_norm((rebuilt - truth).double(), dim=2)[:, 0].cpu().numpy())
+
+
+def score(error: Values, blind_error: Values) -> Values:
+    """s = max(0, 1 − e/b): the share of the blind guess's error that is gone. It is 0 where b = 0."""
+    ratio = np.divide(error, blind_error, out=np.ones_like(error), where=blind_error > 0)
+    return np.asarray(np.maximum(1 - ratio, 0.0))

@@ -1,0 +1,70 @@
+"""Choose an attacker's blind guess and members on pilot trials, which are never used as evidence."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from fedpac.attacks import blind
+from fedpac.attacks.blind import BlindGuess
+from fedpac.attacks.suite import CORE, SUITES, Suite
+from fedpac.auditing.bench import Bench
+from fedpac.auditing.scoring import distances, matched
+from fedpac.auditing.staging import sorted_by_label
+from fedpac.auditing.trials import Trials, run_trials
+from fedpac.randomness import TrialStreams
+from fedpac.sections import Attacker
+from fedpac.seeds import Seed
+from fedpac.training.federation import Setting, draw_clients, gather
+
+_BLIND_RECORDS = 2000  # Over all the hands on which blind guesses are compared.
+_PILOT_TRIALS = {"server": 2, "informed": 8}  # The informed score averages fewer records, so it is noisier.
+_WORTHWHILE_GAIN = 0.004
+_ENOUGH_TO_TELL = 12  # Scores.
+
+
+def pilot_trials(attacker: Attacker, setting: Setting, usual: int) -> int:
+    """Up to six times the usual count where a client is small, as its trials are both cheaper and noisier."""
+    plenty = 100 if attacker == "server" else 50
+    return usual * min(max(round(plenty / setting.client.samples), 1), 6)
+
+
+def _best_blind_guess(bench: Bench, setting: Setting, seed: Seed) -> BlindGuess:
+    streams = TrialStreams(seed, range(min(200, 1 + _BLIND_RECORDS // setting.client.samples)), bench.engine.device)
+    hand = sorted_by_label(bench.data.pool, draw_clients(setting, bench.data.pool, streams)[:, 0])
+    records, labels = gather(bench.data.pool, hand[:, None])
+    guesses = [BlindGuess(bench.prior, kind) for kind in blind.KINDS]
+    errors = bench.engine.map(lambda each: distances(matched(each(labels), records, labels), records).mean(), guesses)
+    return guesses[int(np.argmin(errors))]
+
+
+def core_suite(bench: Bench, setting: Setting, attacker: Attacker, seed: Seed) -> Suite:
+    """The members that always run. For a single record, no blind guess beats the class's median."""
+    if attacker == "informed":
+        return Suite(attacker, CORE[attacker], BlindGuess(bench.prior, blind.CLASS_MEDIANS))
+    return Suite(attacker, CORE[attacker], _best_blind_guess(bench, setting, seed.child("blind")))
+
+
+def choose_suite(bench: Bench, settings: Sequence[Setting], attacker: Attacker, seed: Seed) -> Suite:
+    """Try every member. Keep the core, and any member that wins the worst or the average group by itself."""
+    core, names = core_suite(bench, settings[0], attacker, seed), tuple(SUITES[attacker])
+    chosen = set(core.members)
+    for setting in settings:
+        count = pilot_trials(attacker, setting, _PILOT_TRIALS[attacker])
+        trials = run_trials(bench, setting, replace(core, members=names), seed.child("members"), range(count))
+        for summary in (np.max, np.mean):
+            merit = {name: summary(trials.means(index)) for index, name in enumerate(names)}
+            winner = max(names, key=merit.__getitem__)
+            if merit[winner] > max(merit[name] for name in chosen) + _WORTHWHILE_GAIN:
+                chosen.add(winner)
+    return replace(core, members=tuple(name for name in names if name in chosen))
+
+
+def contenders(trials: Trials) -> tuple[int, ...]:
+    """The classes that could be the worst, or that turn up too seldom to tell."""
+    worst = trials.means().max()
+    return tuple(
+        label
+        for label, scores in enumerate(trials.by_group())
+        if len(scores) < _ENOUGH_TO_TELL or scores.mean() + 3 * scores.std() / np.sqrt(len(scores)) >= worst
+    )

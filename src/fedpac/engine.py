@@ -1,0 +1,104 @@
+"""Runs chunks of trials on every core, or on a GPU.
+
+A chunk is a pure function of its setting and seed. On a CPU each core takes whole chunks, because
+the tensors are too small for torch to gain much from splitting one operation.
+"""
+
+import math
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
+
+import torch
+
+from fedpac.errors import InputError
+from fedpac.progress import Progress
+
+Job = TypeVar("Job")
+Outcome = TypeVar("Outcome")
+
+_CPU_CHUNK_BYTES = 64 * 2**20
+_GPU_MEMORY_SHARE = 0.25
+
+
+def resolve_device(name: object) -> torch.device:
+    if not isinstance(name, str) or not re.fullmatch("auto|cpu|cuda(:(0|[1-9][0-9]?))?", name):
+        raise InputError(f"Unknown device {name!r}. Choose from: auto, cpu, cuda, cuda:N.")
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(f"device is {name!r}, but torch finds {torch.cuda.device_count()} GPUs. Use 'cpu'.")
+    return device
+
+
+def _memory_bytes(device: torch.device) -> float:
+    if device.type == "cuda":
+        return float(torch.cuda.get_device_properties(device).total_memory)
+    try:
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    except (AttributeError, ValueError):  # Windows does not say.
+        return math.inf
+
+
+@dataclass(frozen=True)
+class Engine:
+    device: torch.device
+    workers: int
+    progress: Progress
+    _executor: Executor
+
+    def require_memory(self, floats_per_trial: int) -> None:
+        """Refuse a job whose smallest chunks, one trial for each worker, cannot fit."""
+        needed, memory = 4 * floats_per_trial * self.workers, _memory_bytes(self.device)
+        if needed > memory:
+            raise InputError(
+                f"This job needs about {needed / 2**30:,.0f} GB, and the {self.device.type} has "
+                f"{memory / 2**30:,.0f} GB. Use a smaller model, fewer rounds or fewer samples."
+            )
+
+    def chunks(self, trials: range, floats_per_trial: int) -> list[range]:
+        """Cut the trials into even chunks that fit the memory budget and keep every worker busy."""
+        self.require_memory(floats_per_trial)
+        on_gpu = self.device.type == "cuda"
+        budget = _GPU_MEMORY_SHARE * _memory_bytes(self.device) if on_gpu else _CPU_CHUNK_BYTES
+        largest = max(1, int(budget // (4 * floats_per_trial)))
+        count = min(len(trials), self.workers * math.ceil(len(trials) / (largest * self.workers)))
+        return [trials[index * len(trials) // count : (index + 1) * len(trials) // count] for index in range(count)]
+
+    def map(self, work: Callable[[Job], Outcome], jobs: Sequence[Job]) -> list[Outcome]:
+        """Results come in the order of the jobs, never of completion, which would void the bounds."""
+        self.progress.expect(len(jobs))
+        outcomes = []
+        for outcome in self._executor.map(partial(_without_autograd, work), jobs):
+            outcomes.append(outcome)
+            self.progress.advance()
+        return outcomes
+
+
+def _without_autograd(work: Callable[[Job], Outcome], job: Job) -> Outcome:
+    with torch.inference_mode():
+        return work(job)
+
+
+def _prepare_worker() -> None:
+    torch.set_num_threads(1)
+    torch.set_flush_denormal(True)  # Confident records make denormal errors, which are slow on many CPUs.
+
+
+@contextmanager
+def start_engine(device: str = "auto", progress: Progress | None = None) -> Iterator[Engine]:
+    """Use as many cores as torch would, and leave torch's thread count as it was."""
+    chosen, threads = resolve_device(device), torch.get_num_threads()
+    workers = threads if chosen.type == "cpu" else 1
+    executor = ThreadPoolExecutor(workers, "fedpac", _prepare_worker)
+    try:
+        yield Engine(chosen, workers, progress or Progress(), executor)
+    finally:
+        executor.shutdown(cancel_futures=True)
+        torch.set_num_threads(threads)

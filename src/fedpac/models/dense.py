@@ -1,0 +1,158 @@
+"""Fully connected ReLU classifiers, with hand-written first and second derivatives."""
+
+import math
+import re
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from fedpac import checks
+from fedpac.errors import InputError
+from fedpac.models.factors import Factors, Parameters, dot, times, transposed_times
+from fedpac.randomness import TrialStreams
+
+_WIDEST_LAYER = 4096
+_MOST_LAYERS = 8
+_FIRST_GAIN = 0.1
+_OUTPUT_GAIN = 2.5
+
+
+def _orthonormal(draws: Tensor) -> Tensor:
+    """Turn tall normal matrices into uniformly random ones with orthonormal columns."""
+    columns, triangle = torch.linalg.qr(draws)
+    return torch.copysign(columns.new_ones(()), triangle.diagonal(dim1=-2, dim2=-1)[..., None, :]).mul(columns)
+
+
+def _with_bias_row(values: Tensor) -> Tensor:
+    return torch.cat([values, torch.ones_like(values[:, :, :1])], 2)
+
+
+@dataclass(frozen=True, eq=False)
+class Backpropagation:
+    """Each record's cross-entropy gradient, and what it takes to differentiate that once more."""
+
+    gradients: Factors
+    weights: Parameters
+    probabilities: Tensor
+    # Per hidden layer: its value before the ReLU, the ReLU's 0/1 mask, and its error before the mask.
+    hidden: tuple[tuple[Tensor, Tensor, Tensor], ...]
+
+    def pull_back(self, slope: Factors, softness: float = 0.0) -> Tensor:
+        """Turn a slope with respect to `gradients` into one with respect to the records.
+
+        A ReLU's mask is a step, whose true slope of zero hides which way would flip it. With `softness`
+        above zero it gets the slope of a sigmoid whose width is that share of the unit's weight norm.
+        `slope` is overwritten.
+        """
+        inputs = self.gradients.inputs
+        mask_slopes = []
+        for layer, (before, mask, unmasked) in enumerate(self.hidden):
+            error_slope = slope.errors[layer]
+            if softness:
+                norm = torch.linalg.vector_norm(self.weights[layer][..., :-1], dim=3, keepdim=True)
+                steepness = 1 / (softness * norm).clamp_min(1e-12)
+                soft = (before * steepness).sigmoid_()
+                bump = torch.addcmul(soft, soft, soft, value=-1).mul_(steepness)
+                mask_slopes.append(bump.mul_(unmasked).mul_(error_slope))
+            slope.errors[layer + 1].add_(self.weights[layer + 1][..., :-1] @ error_slope.mul_(mask))
+        upstream = slope.errors[-1].sub_(dot(self.probabilities, slope.errors[-1])).mul_(self.probabilities)
+        for layer in reversed(range(len(self.weights))):
+            upstream = transposed_times(self.weights[layer][..., :-1], upstream, inputs[layer])
+            upstream += slope.inputs[layer][:, :, :-1]
+            if layer:
+                upstream *= self.hidden[layer - 1][1]
+                if softness:
+                    upstream += mask_slopes[layer - 1]
+        return upstream
+
+
+@dataclass(frozen=True)
+class DenseNetwork:
+    """Linear layers with a ReLU between each two. Without hidden layers it is softmax regression."""
+
+    widths: tuple[int, ...]  # features, hidden layers, classes
+
+    @classmethod
+    def parse(cls, spec: object, features: int, classes: int) -> "DenseNetwork":
+        """Build `linear` or `mlp:H,H`. `mlp` alone has one hidden layer of 32."""
+        if not isinstance(spec, str):
+            raise InputError(f"model must be 'linear' or text such as 'mlp:32', not a {type(spec).__name__}.")
+        name, colon, sizes = spec.strip().partition(":")
+        if checks.choice("model", name, ("linear", "mlp")) == "linear":
+            if colon:
+                raise InputError(f"The model 'linear' takes no layer sizes, but got {spec!r}.")
+            return cls((features, classes))
+        parts = [part.strip() for part in sizes.split(",")] if colon else ["32"]
+        if len(parts) > _MOST_LAYERS or not all(re.fullmatch("[0-9]{1,9}", part) for part in parts):
+            raise InputError(f"model {spec!r} must list 1 to {_MOST_LAYERS} layer sizes, as in 'mlp:64,32'.")
+        hidden = [checks.whole("A hidden layer's size", int(part), 1, _WIDEST_LAYER) for part in parts]
+        return cls((features, *hidden, classes))
+
+    @property
+    def spec(self) -> str:
+        hidden = ",".join(str(width) for width in self.widths[1:-1])
+        return f"mlp:{hidden}" if hidden else "linear"
+
+    @property
+    def parameter_count(self) -> int:
+        return sum((given + 1) * out for given, out in pairwise(self.widths))
+
+    def initial(self, streams: TrialStreams) -> Parameters:
+        """Fresh weights for each trial, with zero biases.
+
+        A few dozen rounds cannot unlearn a random first layer, so that one starts small. The output
+        layer starts orthogonal, which gives each class a direction of its own from the first round.
+        """
+        layers = []
+        for index, (given, out) in enumerate(pairwise(self.widths)):
+            draws = streams.normal(1, out, given)
+            if index == 0:
+                matrix = draws * (_FIRST_GAIN / math.sqrt(given))
+            elif index < len(self.widths) - 2:
+                matrix = draws * math.sqrt(2 / given)
+            else:
+                matrix = _OUTPUT_GAIN * (_orthonormal(draws.mT).mT if out <= given else _orthonormal(draws))
+            layers.append(torch.nn.functional.pad(matrix, (0, 1)).contiguous())
+        return tuple(layers)
+
+    def _forward(self, weights: Parameters, features: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        inputs = [_with_bias_row(features)]
+        outputs = [times(weights[0], inputs[0])]
+        for matrix in weights[1:]:
+            inputs.append(_with_bias_row(outputs[-1]).relu_())
+            outputs.append(matrix @ inputs[-1])
+        return inputs, outputs
+
+    def logits(self, weights: Parameters, features: Tensor) -> Tensor:
+        """Map [trial, view, feature, record] to [trial, view, class, record]."""
+        return self._forward(weights, features)[1][-1]
+
+    def backpropagate(self, weights: Parameters, features: Tensor, labels: Tensor) -> Backpropagation:
+        """Differentiate each record's loss. `labels` is [trial, view, record]."""
+        inputs, outputs = self._forward(weights, features)
+        logits = outputs.pop()
+        probabilities = logits.sub_(logits.amax(2, keepdim=True)).exp_()
+        probabilities /= probabilities.sum(2, keepdim=True)
+        classes = torch.arange(self.widths[-1], device=labels.device)[:, None]
+        is_label = (labels[:, :, None] == classes).to(features.dtype)
+        # p − 1 rounds to zero for a confident record, and a small clip would magnify that mistake.
+        # Minus the sum of the other probabilities is the same number, and keeps its digits.
+        others = probabilities * (1 - is_label)
+        errors = [others.addcmul_(is_label, others.sum(2, keepdim=True), value=-1)]
+        hidden: list[tuple[Tensor, Tensor, Tensor]] = []
+        for layer in reversed(range(len(outputs))):
+            unmasked = weights[layer + 1][..., :-1].mT @ errors[0]
+            mask = inputs[layer + 1][:, :, :-1].sign()
+            errors.insert(0, unmasked * mask)
+            hidden.insert(0, (outputs[layer], mask, unmasked))
+        return Backpropagation(Factors(tuple(errors), tuple(inputs)), weights, probabilities, tuple(hidden))
+
+    def state_dict(self, weights: Parameters) -> dict[str, Tensor]:
+        """The first trial's weights, named as in `nn.Sequential(Linear, ReLU, ..., Linear)`."""
+        state = {}
+        for layer, matrix in enumerate(weights):
+            state[f"{2 * layer}.weight"] = matrix[0, 0, :, :-1].cpu().contiguous()
+            state[f"{2 * layer}.bias"] = matrix[0, 0, :, -1].cpu().contiguous()
+        return state

@@ -1,0 +1,105 @@
+"""Gradients of linear layers, kept as their factors.
+
+A layer's gradient for one record is the outer product of its back-propagated error and its input. So
+the gradients of n records take n·(out + in) numbers and not n·out·in, and their norms and inner products
+come from dot products of the factors.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+Parameters: TypeAlias = tuple[Tensor, ...]
+"""Weights, or anything of their shape: per layer [trial, view, out, in + 1], with the bias last."""
+
+
+def total(terms: Iterable[Tensor]) -> Tensor:
+    return reduce(torch.add, terms)
+
+
+def dot(left: Tensor, right: Tensor) -> Tensor:
+    """Dot products along the width, as [trial, view, 1, record]."""
+    return (left * right).sum(2, keepdim=True)
+
+
+def inner(left: Parameters, right: Parameters) -> Tensor:
+    """The inner product over all layers, as [trial, view, 1, 1]."""
+    return total((a * b).sum((2, 3), keepdim=True) for a, b in zip(left, right, strict=True))
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """BLAS kernels work on 16 columns at a time. With fewer, the transposed product is 3 to 10 times faster."""
+    return (right.mT @ left.mT).mT.contiguous() if right.shape[-1] < 16 else left @ right
+
+
+def times(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right` for each view. Views that share `right` are stacked into one tall product."""
+    if right.shape[1] > 1:
+        return left @ right
+    return _product(left.flatten(1, 2), right[:, 0]).unflatten(1, left.shape[1:3])
+
+
+def transposed_times(left: Tensor, right: Tensor, like: Tensor) -> Tensor:
+    """`leftᵀ @ right` for each view, summed over the views if they share the tensor `like`."""
+    if like.shape[1] > 1:
+        return left.mT @ right
+    return _product(left.flatten(1, 2).mT, right.flatten(1, 2))[:, None]
+
+
+def summed_like(tensor: Tensor, like: Tensor) -> Tensor:
+    """Sum over the views if they share the tensor `like`."""
+    return tensor if like.shape[1] == tensor.shape[1] else tensor.sum(1, keepdim=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Factors:
+    """One gradient per record, or the slope of some loss with respect to those factors."""
+
+    errors: tuple[Tensor, ...]  # per layer [trial, view, out, record]
+    inputs: tuple[Tensor, ...]  # per layer [trial, view, in + 1, record]; the last row is the bias's 1
+
+    @property
+    def layers(self) -> Iterable[tuple[Tensor, Tensor]]:
+        return zip(self.errors, self.inputs, strict=True)
+
+    @cached_property
+    def layer_norms(self) -> tuple[tuple[Tensor, Tensor], ...]:
+        """Per layer, the squared norms of the errors and of the inputs."""
+        return tuple((dot(error, error), dot(given, given)) for error, given in self.layers)
+
+    @cached_property
+    def squared_norms(self) -> Tensor:
+        """Of each record's whole gradient, as [trial, view, 1, record]."""
+        return total(error * given for error, given in self.layer_norms)
+
+    def summed(self) -> Parameters:
+        """The sum of the records' gradients."""
+        return tuple(times(error, given.mT) for error, given in self.layers)
+
+    def scaled(self, scale: Tensor) -> "Factors":
+        return Factors(tuple(error * scale for error in self.errors), self.inputs)
+
+    def select(self, records: slice) -> "Factors":
+        return Factors(*(tuple(each[..., records] for each in part) for part in (self.errors, self.inputs)))
+
+    def inner_each(self, matrices: Parameters) -> Tensor:
+        """Each record's inner product with `matrices`, as [trial, view, 1, record]."""
+        pairs = zip(matrices, self.layers, strict=True)
+        return total(dot(error, times(matrix, given)) for matrix, (error, given) in pairs)
+
+    def slope_of_inner(self, matrices: Parameters) -> "Factors":
+        """The slope of ⟨the sum of the gradients, `matrices`⟩ with respect to these factors."""
+        pairs = list(zip(matrices, self.layers, strict=True))
+        return Factors(
+            tuple(times(matrix, given) for matrix, (_, given) in pairs),
+            tuple(transposed_times(matrix, error, given) for matrix, (error, given) in pairs),
+        )
+
+    def inner_pairs(self, other: "Factors") -> Tensor:
+        """Inner products of all pairs, as [trial, view, our record, their record]."""
+        pairs = zip(self.layers, other.layers, strict=True)
+        return total((ours[0].mT @ theirs[0]).mul_(ours[1].mT @ theirs[1]) for ours, theirs in pairs)

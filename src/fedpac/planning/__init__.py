@@ -1,0 +1,1 @@
+"""Pilot, certify, and say what would help when nothing is certified."""

@@ -1,0 +1,108 @@
+"""When nothing is certified: which cap failed, by how much, and what would help."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from fedpac.auditing.bench import Bench
+from fedpac.auditing.findings import Findings
+from fedpac.data.split import POOL_SHARE, TEST_SHARE
+from fedpac.planning.goal import Goal, tightest_utility_cap
+from fedpac.planning.noise import AIM, gaussian_of, round_up
+from fedpac.sections import MapPoint
+
+_RARE_CLASS = 0.2  # Of an even share.
+_HEADROOM = 1.25  # A cap right at a measured bound would fail half of the time.
+_LOOSEST_USEFUL_CAP = 0.6
+_MOST_TEST_RECORDS = 1_000_000
+
+
+def _failures(goal: Goal, findings: Findings) -> Iterator[str]:
+    caps, loss, leakage = goal.caps, findings.utility_loss, findings.leakage
+    samples = findings.setting.client.samples
+    if loss.diverged_runs:
+        yield f"{loss.diverged_runs} of {loss.runs} runs diverged. Lower --learning-rate, or leave it to be tuned."
+    elif loss.upper > caps.max_utility_loss:
+        yield (
+            f"The utility cap failed: at {samples} records per client the bound on the loss is {loss.upper:.3f}, "
+            f"which is {loss.upper - caps.max_utility_loss:.3f} over the cap of {caps.max_utility_loss:g}."
+        )
+    if not loss.beats_constant:
+        yield "The trained models are not shown to beat always guessing the commonest class, so no cap can pass."
+    if leakage.upper > caps.max_leakage:
+        yield (
+            f"The leakage cap failed: the bound is {leakage.upper:.3f}, which is "
+            f"{leakage.upper - caps.max_leakage:.3f} over the cap of {caps.max_leakage:g}."
+        )
+        if leakage.mean < caps.max_leakage:
+            yield f"The mean leakage, {leakage.mean:.3f}, is under the cap, so more than {leakage.trials} --trials may pass."
+    if leakage.server and leakage.server.upper > caps.max_leakage and 1.1 * leakage.server.floor > caps.max_leakage:
+        yield (
+            f"The server scores {leakage.server.floor:.3f} from knowing the population alone, and no noise removes "
+            "that. Raise --max-leakage above it, or use --attacker informed, who knows all that the server does."
+        )
+
+
+def _reachable_caps(goal: Goal, findings: Findings, points: Sequence[MapPoint]) -> Iterator[str]:
+    """The strictest workable pair of caps, and one that trades leakage for a clearly better model."""
+    setting, caps, loss = findings.setting, goal.caps, findings.utility_loss
+    multiplier, pairs = gaussian_of(setting).multiplier, []
+    if loss.beats_constant:
+        held = findings.leakage.upper <= caps.max_leakage
+        pairs.append((caps.max_leakage if held else findings.leakage.mean / AIM, loss.upper))
+    # The test part may be harder than the auxiliary one that the map was drawn on.
+    here = [p for p in points if (p.samples, p.multiplier) == (setting.client.samples, multiplier)]
+    harder = max([0.0, *(loss.upper - point.utility_upper for point in here if loss.beats_constant)])
+    most = max(point.samples for point in points)
+    for point in sorted(points, key=lambda point: -point.multiplier):
+        allowed = goal.least_multiplier <= point.multiplier < multiplier
+        if allowed and point.samples == most and point.beats_constant and point.leakage is not None:
+            pairs.append((point.leakage / AIM, point.utility_upper + harder))
+    offered: list[float] = []
+    for leakage, utility in pairs:
+        leakage_cap = caps.max_leakage if leakage <= caps.max_leakage else round_up(leakage)
+        utility_cap = caps.max_utility_loss if utility <= caps.max_utility_loss else round_up(_HEADROOM * utility)
+        is_new = (leakage_cap, utility_cap) != (caps.max_leakage, caps.max_utility_loss)
+        is_better = len(offered) < 2 and utility_cap < 0.8 * min(offered, default=math.inf)
+        if is_new and is_better and max(leakage_cap, utility_cap) <= _LOOSEST_USEFUL_CAP:
+            offered.append(utility_cap)
+            yield f"These caps look reachable: --max-leakage {leakage_cap:g} --max-utility-loss {utility_cap:g}."
+
+
+def _more_records(bench: Bench, goal: Goal, findings: Findings, points: Sequence[MapPoint]) -> Iterator[str]:
+    cap, setting = goal.caps.max_utility_loss, findings.setting
+    if findings.utility_loss.upper <= cap:
+        return
+    # The bound's own width should take at most half of the cap, and the loss itself the rest.
+    test_records = goal.test_records
+    while test_records < _MOST_TEST_RECORDS and tightest_utility_cap(bench, test_records) > cap / 2:
+        test_records = math.ceil(1.5 * test_records)
+    # The noise in the model goes as multiplier / m, so a good point on the map tells the m for this noise.
+    good = [point.samples / point.multiplier for point in points if point.utility_loss <= cap / 3]
+    samples = min(good) * gaussian_of(setting).multiplier if good else 0.0
+    have = len(bench.data.auxiliary) + len(bench.data.pool) + goal.test_records
+    total = max(test_records / TEST_SHARE, samples * setting.clients / POOL_SHARE)
+    if total > 1.1 * have:
+        amount = "more than" if test_records >= _MOST_TEST_RECORDS or not good else "about"
+        yield f"For the caps as they are, bring {amount} {round_up(total):,.0f} records in all; there are {have:,}."
+    if not good:
+        yield "Even little noise loses too much with this recipe. Try more --rounds, more --clients or another --model."
+
+
+def rare_class_notice(bench: Bench) -> str | None:
+    shares = np.bincount(bench.data.pool.labels) / len(bench.data.pool)
+    if bench.metric == "error" and shares.min() < _RARE_CLASS / len(shares):
+        return (
+            f"Class {bench.data.encoding.classes[int(shares.argmin())]!r} is only {shares.min():.1%} of the pool, so a "
+            "model that ignores it still has a low error. Consider --metric balanced-error."
+        )
+    return None
+
+
+def advise(bench: Bench, goal: Goal, findings: Findings, points: Sequence[MapPoint]) -> tuple[str, ...]:
+    advice = [*_failures(goal, findings), *_reachable_caps(goal, findings, points)]
+    advice += _more_records(bench, goal, findings, points)
+    if goal.caps.max_epsilon and gaussian_of(findings.setting).multiplier == goal.least_multiplier:
+        advice.append(f"The epsilon cap of {goal.caps.max_epsilon:g} sets the noise. A larger one would allow less.")
+    return tuple(advice)

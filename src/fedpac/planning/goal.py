@@ -1,0 +1,62 @@
+"""What a plan must meet, and what can be said about that before any search."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedpac.auditing.bench import Bench
+from fedpac.auditing.utility import loss_bounds
+from fedpac.sections import Attacker, Caps
+from fedpac.stats import betting
+from fedpac.training.evaluation import error_rates
+from fedpac.training.reference import Reference
+
+_LOOSEST_DEFAULT_CAP = 0.1
+_TIGHTEST_DEFAULT_CAP = 0.001
+MOST_TRIALS = 2000
+
+
+@dataclass(frozen=True)
+class Goal:
+    caps: Caps
+    attackers: tuple[Attacker, ...]
+    least_multiplier: float  # What the epsilon cap demands.
+    trials: int | None  # None: set from the margin.
+    tune_rate: bool
+    test_records: int  # Their number is all that the pilot may know of them.
+
+
+def default_utility_cap(bench: Bench, reference: Reference) -> float:
+    """A quarter of the reference's lead over the constant guess on the auxiliary part, and at most 0.1."""
+    records = bench.data.auxiliary
+    lead = error_rates(reference.constant_mistakes(records) - reference.mistakes(records), records.labels, bench.metric)
+    return min(max(math.floor(float(lead) / 4 * 1000) / 1000, _TIGHTEST_DEFAULT_CAP), _LOOSEST_DEFAULT_CAP)
+
+
+def tightest_utility_cap(bench: Bench, test_records: int) -> float:
+    """The bound on a run as good as the reference, which differs from it on one record in ten."""
+    labels = np.resize(bench.data.auxiliary.labels, test_records)
+    differences = np.zeros(test_records)
+    for label in np.unique(labels):
+        differences[labels == label] = np.resize([0] * 9 + [1, -1] + [0] * 9, np.sum(labels == label))
+    return float(loss_bounds(differences[None], labels, bench.metric, bench.alpha)[0])
+
+
+def tightest_leakage_cap(bench: Bench, trials: int) -> float:
+    """The bound on that many trials if every attack scored zero."""
+    return float(betting.upper_bounds(np.zeros(trials), bench.alpha))
+
+
+def warn_of_limits(bench: Bench, goal: Goal) -> None:
+    if goal.caps.max_utility_loss < (tightest := tightest_utility_cap(bench, goal.test_records)):
+        bench.engine.progress.notice(
+            f"The test part has {goal.test_records} records, which can hardly carry a utility cap under "
+            f"{tightest:.2g}. The cap is {goal.caps.max_utility_loss:g}."
+        )
+    trials = goal.trials or MOST_TRIALS
+    if goal.caps.max_leakage < (tightest := tightest_leakage_cap(bench, trials)):
+        bench.engine.progress.notice(
+            f"{trials} trials cannot carry a leakage cap under {tightest:.2g}. The cap is "
+            f"{goal.caps.max_leakage:g}: ask for more with --trials."
+        )

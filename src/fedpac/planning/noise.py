@@ -1,0 +1,111 @@
+"""The pilot's search for the least noise that meets the leakage cap with a margin."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from fedpac.attacks.suite import Suite
+from fedpac.auditing.bench import Bench
+from fedpac.auditing.selection import contenders, pilot_trials
+from fedpac.auditing.trials import Trials, run_trials
+from fedpac.planning.goal import MOST_TRIALS, Goal
+from fedpac.protections.gaussian import Gaussian
+from fedpac.seeds import Seed
+from fedpac.training.federation import Setting
+
+AIM = 0.8  # The share of the cap that the mean leakage should come to.
+_MULTIPLIER_RANGE = (0.1, 1000.0)
+_CLOSE_ENOUGH = (0.93, 1.03)
+_LARGEST_STEP = 4.0
+_MOST_STEPS = 6
+_SPARE_TRIALS = {"server": 1.4, "informed": 2.0}  # The pilot's margin is itself an estimate.
+_FEWEST_TRIALS = 32
+_FIRST_LOOK = 24
+
+
+def round_up(value: float, digits: int = 2) -> float:
+    unit = 10.0 ** (math.floor(math.log10(value)) + 1 - digits)
+    return float(f"{math.ceil(value / unit - 1e-9) * unit:.{digits}g}")
+
+
+def gaussian_of(setting: Setting) -> Gaussian:
+    protection = setting.client.protection
+    if not isinstance(protection, Gaussian):
+        raise TypeError(f"The planner searches Gaussian noise, not {protection.spec}.")
+    return protection
+
+
+def with_multiplier(setting: Setting, multiplier: float) -> Setting:
+    return setting.with_client(protection=Gaussian(gaussian_of(setting).clip, multiplier))
+
+
+@dataclass(frozen=True, eq=False)
+class Probe:
+    """One attacker on one candidate, for a few pilot trials."""
+
+    suite: Suite
+    setting: Setting
+    usual_trials: int
+
+    def run(self, bench: Bench, multiplier: float, seed: Seed) -> Trials:
+        count = pilot_trials(self.suite.attacker, self.setting, self.usual_trials)
+        return run_trials(bench, with_multiplier(self.setting, multiplier), self.suite, seed, range(count))
+
+    def focused(self, bench: Bench, seed: Seed) -> "Probe":
+        """Leave out the classes that a first look shows to be far from the worst, which saves most of the time."""
+        if self.suite.attacker == "server":
+            return self
+        look = replace(self, usual_trials=_FIRST_LOOK).run(bench, gaussian_of(self.setting).multiplier, seed)
+        return replace(self, suite=replace(self.suite, classes=contenders(look)))
+
+
+def _pressure(trials: Trials, cap: float) -> float:
+    """The leakage over what it should come to. No noise removes the floor, so the aim stays above it."""
+    floor = float(trials.floor.mean())
+    return float(trials.means().max(initial=1e-4)) / max(AIM * cap, (floor + cap) / 2, 1.1 * floor)
+
+
+def _solve(pressure: Callable[[float], float], start: float, least: float) -> float:
+    """A secant search on log scales. Return the least multiplier tried whose pressure is low enough."""
+    seen: dict[float, float] = {}
+    multiplier, slope, most = max(start, least), 0.8, max(_MULTIPLIER_RANGE[1], least)
+    while multiplier not in seen and len(seen) < _MOST_STEPS:
+        seen[multiplier] = pressure(multiplier)
+        if _CLOSE_ENOUGH[0] <= seen[multiplier] <= _CLOSE_ENOUGH[1]:
+            break
+        if len(seen) > 1:
+            (before, was), (now, found) = list(seen.items())[-2:]
+            slope = min(max(-math.log(found / was) / math.log(now / before), 0.2), 3.0)
+        step = min(max((seen[multiplier] / 0.99) ** (1 / slope), 1 / _LARGEST_STEP), _LARGEST_STEP)
+        multiplier = min(max(round_up(multiplier * step), least), most)
+    return min((tried for tried in seen if seen[tried] <= _CLOSE_ENOUGH[1]), default=max(seen))
+
+
+def calibrate(bench: Bench, goal: Goal, probes: Sequence[Probe], seed: Seed) -> tuple[float, list[Trials]]:
+    """The multiplier at which the worst probe meets its aim, and each probe's trials there."""
+    runs: dict[float, list[Trials]] = {}
+
+    def pressure(multiplier: float) -> float:
+        runs[multiplier] = [probe.run(bench, multiplier, seed) for probe in probes]
+        return max(_pressure(trials, goal.caps.max_leakage) for trials in runs[multiplier])
+
+    least = max(goal.least_multiplier, _MULTIPLIER_RANGE[0])
+    multiplier = _solve(pressure, gaussian_of(probes[0].setting).multiplier, least)
+    return multiplier, runs[multiplier]
+
+
+def trials_needed(suite: Suite, pilot: Trials, cap: float, alpha: float) -> int:
+    """How many trials the slowest group should need to show that it is under the cap, with some to spare."""
+    needed = 0.0
+    groups = pilot.by_group()
+    for scores in [groups[label] for label in suite.classes] or groups:
+        if not len(scores):
+            return MOST_TRIALS
+        slack = cap - float(scores.mean())
+        if slack <= 0:
+            return 2 * _FEWEST_TRIALS  # No number will do. This many show by how much the cap is missed.
+        moment = slack**2 + float(scores.var())
+        bet = min(slack / moment, 0.9 / (1 - cap))
+        growth = (bet * slack - bet**2 * moment / 2) * len(scores) / len(pilot)
+        needed = max(needed, math.log(1 / alpha) / growth)
+    return min(max(8 * math.ceil(_SPARE_TRIALS[suite.attacker] * needed / 8), _FEWEST_TRIALS), MOST_TRIALS)

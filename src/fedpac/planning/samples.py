@@ -1,0 +1,88 @@
+"""The pilot's search over the sample count m, judged on auxiliary records alone."""
+
+import bisect
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from fedpac.auditing.bench import Bench
+from fedpac.auditing.utility import compare, meets
+from fedpac.planning.goal import Goal
+from fedpac.sections import UtilityLoss
+from fedpac.seeds import Seed
+from fedpac.training.federation import Setting
+from fedpac.training.reference import Reference
+from fedpac.training.tuning import tune_learning_rate, two_digits
+
+ROUGH_RUNS = 12
+_COUNT_STEP = 1.07
+_SHARED_SPREAD = 0.75  # About this much of a paired difference's spread is common to all runs.
+# The auxiliary and the test part disagree by luck. These are the forecasts, in standard errors of that
+# disagreement from the cap, at which the candidates stand: from nearly sure to pass, to a long shot.
+_RUNGS = (-2.5, -1.0, 0.0, 1.2)
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """What the utility certificate would say if the test part looked like the auxiliary one."""
+
+    setting: Setting
+    loss: UtilityLoss
+    standard_error: float
+
+
+class Forecaster:
+    def __init__(self, bench: Bench, goal: Goal, reference: Reference, seed: Seed) -> None:
+        self._bench, self._goal, self._reference, self._seed = bench, goal, reference, seed
+        self._known: dict[tuple[Setting, int | None], Forecast] = {}
+
+    def tuned(self, setting: Setting) -> Setting:
+        if not self._goal.tune_rate:
+            return setting
+        bench = self._bench
+        return tune_learning_rate(bench.engine, setting, bench.data, bench.metric, self._seed.child("rate"))[0]
+
+    def __call__(self, setting: Setting, runs: int | None = None) -> Forecast:
+        """Train as many fresh runs as the certificate would, or `runs` of them."""
+        if (setting, runs) not in self._known:
+            auxiliary, test_records = self._bench.data.auxiliary, self._goal.test_records
+            seen = compare(self._bench, setting, self._reference, auxiliary, self._seed.child("runs"), runs)
+            # The bound's width depends on the number of records, so repeat them to the test part's size.
+            rows = np.resize(np.arange(len(auxiliary)), test_records)
+            stretched = replace(
+                seen,
+                runs=seen.runs[:, rows],
+                reference=seen.reference[rows],
+                constant=seen.constant[rows],
+                labels=seen.labels[rows],
+            )
+            spread = _SHARED_SPREAD * float((seen.runs - seen.reference).std())
+            error = spread * math.sqrt(1 / len(auxiliary) + 1 / test_records)
+            self._known[setting, runs] = Forecast(setting, stretched.summary(), error)
+        return self._known[setting, runs]
+
+    def most_samples(self, setting: Setting) -> int:
+        return len(self._bench.data.pool) // setting.clients
+
+    def _smallest(self, setting: Setting, offset: float, runs: int | None = None) -> Setting:
+        """The fewest records whose forecast is at most `offset` standard errors over the cap, or else all."""
+        most = self.most_samples(setting)
+        steps = range(math.ceil(math.log(most) / math.log(_COUNT_STEP)))
+        counts = sorted({min(round(two_digits(_COUNT_STEP**step)), most) for step in steps} - {most})
+
+        def is_enough(samples: int) -> bool:
+            forecast = self(setting.with_client(samples=samples), runs)
+            return meets(forecast.loss, self._goal.caps.max_utility_loss + offset * forecast.standard_error)
+
+        return setting.with_client(samples=[*counts, most][bisect.bisect_left(counts, True, key=is_enough)])
+
+    def rough_count(self, setting: Setting) -> Setting:
+        """About the m that this protection needs, with a rate that suits it."""
+        return self.tuned(self._smallest(self.tuned(setting), 0.0, ROUGH_RUNS))
+
+    def ladder(self, setting: Setting) -> list[Setting]:
+        """The candidates, safest first. They lie close together, and share one learning rate."""
+        setting = self.rough_count(setting)
+        counts = {self._smallest(setting, offset).client.samples for offset in _RUNGS}
+        return [setting.with_client(samples=count) for count in sorted(counts, reverse=True)]

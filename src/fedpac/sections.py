@@ -1,0 +1,150 @@
+"""The parts that result files are made of. `docs/files.md` explains each field."""
+
+from typing import Annotated, Literal, TypeAlias
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+Share: TypeAlias = Annotated[float, Field(ge=0, le=1)]
+Cap: TypeAlias = Annotated[float, Field(gt=0, lt=1)]
+Metric: TypeAlias = Literal["error", "balanced-error"]
+Attacker: TypeAlias = Literal["server", "informed"]
+Outcome: TypeAlias = Literal["passed", "failed utility", "failed leakage", "not reached"]
+
+GOOD_RUN_SHARE = 0.9
+"""1 − η: the share of a plan's runs that must lose at most the utility cap."""
+LEAST_CONTROL = 0.3
+"""What the informed attacker must score in every class on unprotected uploads."""
+LEAST_SERVER_LEAD = 0.1
+"""By how much a server that attacks alone must beat its floor on unprotected uploads."""
+
+
+class Section(BaseModel):
+    """A frozen part of a result. It cannot hold NaN or infinity, and refuses fields it does not know."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, extra="forbid")
+
+
+class Bound(Section):
+    """An estimate, and the upper confidence bound on what it estimates."""
+
+    mean: float
+    upper: float
+
+
+class TrialBound(Bound):
+    trials: NonNegativeInt
+
+
+class ClassLeakage(Section):
+    """A class that no trial's client held has no mean, and a bound of 1."""
+
+    mean: Share | None
+    upper: Share
+    trials: NonNegativeInt
+
+
+class AttackerLeakage(TrialBound):
+    exposed: Share
+    members: tuple[str, ...]
+    blind_guess: str
+
+
+class ServerLeakage(AttackerLeakage):
+    floor: Share
+
+
+class InformedLeakage(AttackerLeakage):
+    by_class: dict[str, ClassLeakage]
+
+
+class Control(Section):
+    """Whether the attacks work at all on this model, when the uploads are unprotected."""
+
+    passed: bool
+    informed: Share
+    server_over_floor: float | None
+
+
+class Leakage(TrialBound):
+    server: ServerLeakage | None
+    informed: InformedLeakage | None
+    control: Control
+
+
+class UtilityLoss(Bound):
+    runs: PositiveInt
+    metric: Metric
+    reference_error: Share
+    constant_error: Share
+    beats_constant: bool
+    diverged_runs: NonNegativeInt
+
+
+class Site(Section):
+    name: str
+    samples: PositiveInt
+    weight: Share
+    leakage: Bound
+    utility_loss: Bound
+
+
+class Training(Section):
+    model: str
+    clients: PositiveInt
+    rounds: PositiveInt
+    local_steps: Literal[1] = 1
+    batch_size: None = None
+    learning_rate: PositiveFloat
+
+
+class DifferentialPrivacy(Section):
+    epsilon: NonNegativeFloat | None
+    delta: Cap
+    unit: Literal["record"] = "record"
+    adjacency: Literal["zero-out"] = "zero-out"
+    noise_deviation: NonNegativeFloat
+
+
+class Cost(Section):
+    bytes_per_upload: PositiveInt
+    seconds: NonNegativeFloat
+
+
+class Caps(Section):
+    max_leakage: Cap
+    max_utility_loss: Cap
+    max_epsilon: PositiveFloat | None
+
+
+class Scope(Section):
+    """The records that a result speaks of."""
+
+    data: str
+    fingerprint: str
+    auxiliary_records: PositiveInt
+    pool_records: PositiveInt
+    test_records: PositiveInt
+
+
+class Seeds(Section):
+    split: NonNegativeInt
+    trials: NonNegativeInt
+
+
+class Candidate(Section):
+    """One entry of the fixed sequence."""
+
+    samples: PositiveInt
+    learning_rate: PositiveFloat
+    outcome: Outcome
+
+
+class MapPoint(Section):
+    """A rough estimate, with no guarantee. Its leakage is null where training diverged."""
+
+    samples: PositiveInt
+    multiplier: PositiveFloat
+    leakage: Share | None
+    utility_loss: float
+    utility_upper: float
+    beats_constant: bool

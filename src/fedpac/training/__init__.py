@@ -1,0 +1,1 @@
+"""The client's update, the server's step, and whole runs with their transcripts."""

@@ -1,0 +1,94 @@
+"""What utility loss is measured from: unprotected training on the whole pool, and a constant guess."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fedpac.data.split import Development, Records
+from fedpac.engine import Engine
+from fedpac.models.dense import DenseNetwork
+from fedpac.models.factors import Parameters
+from fedpac.protections.none import Unprotected
+from fedpac.randomness import TrialStreams
+from fedpac.sections import Metric
+from fedpac.seeds import Seed
+from fedpac.training.client import Client
+from fedpac.training.evaluation import Mistakes, error_rates, mistakes
+from fedpac.training.federation import Setting, draw_clients, endless_rounds
+
+_RATES = (0.02, 0.05, 0.12, 0.3, 0.8, 2.0)
+_SEEDS = 4
+_CHECK_EVERY = 20  # Rounds.
+_PATIENCE = 10  # Checks without a lower error, or a third of all checks so far if that is more.
+_SHORT_ROUNDS = 300
+_MOST_ROUNDS = 3000
+
+
+@dataclass(frozen=True, eq=False)
+class Reference:
+    network: DenseNetwork
+    weights: Parameters  # [seed, 1, ...]
+    commonest_label: int
+
+    def mistakes(self, records: Records) -> Mistakes:
+        """Averaged over the seeds, as [record]."""
+        return np.asarray(mistakes(self.network, self.weights, records).mean(0))
+
+    def constant_mistakes(self, records: Records) -> Mistakes:
+        """Those of always guessing the pool's commonest class."""
+        return np.asarray(records.labels != self.commonest_label, dtype=np.float64)
+
+
+def _train(
+    engine: Engine, setting: Setting, data: Development, metric: Metric, seed: Seed, rates: Sequence[float]
+) -> tuple[NDArray[np.float64], Parameters]:
+    """One run per rate, each until its auxiliary error stops falling. Return those errors and weights."""
+
+    def work(chunk: range) -> tuple[NDArray[np.float64], Parameters]:
+        streams = TrialStreams(seed, chunk, engine.device)
+        hands = draw_clients(setting, data.pool, streams)
+        rounds = endless_rounds(setting, data.pool, hands, streams, [rates[run] for run in chunk])
+        least, found_at = np.full(len(chunk), np.inf), np.zeros(len(chunk))
+        is_running = np.ones(len(chunk), dtype=np.bool_)
+        best: Parameters = ()
+        for check, step in enumerate(islice(rounds, 0, setting.rounds, _CHECK_EVERY)):
+            wrong = mistakes(setting.client.network, step.after, data.auxiliary)
+            errors = error_rates(wrong, data.auxiliary.labels, metric)
+            # Among equal errors the later weights are kept, but only a lower error buys more time.
+            keep = torch.from_numpy(is_running & (errors <= least)).to(engine.device).view(-1, 1, 1, 1)
+            best = tuple(new.where(keep, old) for new, old in zip(step.after, best or step.after, strict=True))
+            improved = is_running & (errors < least)
+            least[improved], found_at[improved] = errors[improved], check
+            is_running &= check - found_at < max(_PATIENCE, check // 3)
+            if not is_running.any():
+                break
+        return least, best
+
+    errors, weights = zip(*engine.map(work, engine.chunks(range(len(rates)), setting.round_floats)), strict=True)
+    return np.concatenate(errors), tuple(torch.cat(layer) for layer in zip(*weights, strict=True))
+
+
+def train_reference(
+    engine: Engine, network: DenseNetwork, data: Development, metric: Metric, seed: Seed
+) -> Reference:
+    """Rank the rates on short runs, then train several fresh seeds in full.
+
+    A high rate can win on one seed and wreck the next, and a weak reference would hide utility loss. So
+    the next rate in the ranking is tried for as long as its short run beat the best full runs so far.
+    """
+    short = Setting(Client(network, Unprotected(), len(data.pool)), 1, _SHORT_ROUNDS, 1.0)
+    full = replace(short, rounds=_MOST_ROUNDS)
+    promises, _ = _train(engine, short, data, metric, seed.child("short"), _RATES)
+    least: float = math.inf
+    best: Parameters = ()
+    for promise, rate in sorted(zip(promises, _RATES, strict=True)):
+        if promise < least:
+            errors, weights = _train(engine, full, data, metric, seed.child("full"), [rate] * _SEEDS)
+            if errors.mean() < least:
+                least, best = errors.mean(), weights
+    return Reference(network, best, int(np.bincount(data.pool.labels).argmax()))

@@ -1,0 +1,77 @@
+"""Held-out errors of fresh runs, and the learning rate that makes them least."""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import islice
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedpac.data.split import Development, Records
+from fedpac.engine import Engine
+from fedpac.randomness import TrialStreams
+from fedpac.sections import Metric
+from fedpac.seeds import Seed
+from fedpac.training.evaluation import Mistakes, error_rates, mistakes
+from fedpac.training.federation import Setting, draw_clients, endless_rounds, is_finite
+
+_TUNING_RUNS = 8
+_RATE_STEP = 1.5
+_MOST_RATE_STEPS = 12
+LEARNING_RATE_RANGE = (1e-12, 1e12)
+
+
+def two_digits(value: float) -> float:
+    return float(f"{value:.2g}")
+
+
+def fresh_runs(
+    engine: Engine, settings: Sequence[Setting], pool: Records, held_out: Records, seed: Seed, runs: int
+) -> list[tuple[Mistakes, NDArray[np.bool_]]]:
+    """For each setting, the mistakes of its runs, and which runs diverged. Those get every record wrong."""
+
+    def work(job: tuple[int, range]) -> tuple[Mistakes, NDArray[np.bool_]]:
+        setting, streams = settings[job[0]], TrialStreams(seed, job[1], engine.device)
+        rounds = endless_rounds(setting, pool, draw_clients(setting, pool, streams), streams)
+        weights = deque(islice(rounds, setting.rounds), maxlen=1)[0].after
+        return mistakes(setting.client.network, weights, held_out), ~is_finite(weights).cpu().numpy()
+
+    jobs = [
+        (index, chunk)
+        for index, setting in enumerate(settings)
+        for chunk in engine.chunks(range(runs), setting.round_floats)
+    ]
+    done = list(zip(jobs, engine.map(work, jobs), strict=True))
+    grouped = [[outcome for job, outcome in done if job[0] == index] for index in range(len(settings))]
+    return [(np.concatenate([o[0] for o in group]), np.concatenate([o[1] for o in group])) for group in grouped]
+
+
+def usual_learning_rate(setting: Setting) -> float:
+    """Where tuning starts. A clip under the usual gradient norm shrinks every step by as much."""
+    clip = setting.client.protection.record_clip
+    return 2.0 / min(clip, 7.0) if clip else 0.2
+
+
+def tune_learning_rate(
+    engine: Engine, setting: Setting, data: Development, metric: Metric, seed: Seed
+) -> tuple[Setting, float]:
+    """Walk from the setting's rate towards a lower auxiliary error. Return the best setting and its error.
+
+    A rate is judged by its mean error plus one deviation, because a plan answers for its bad runs too.
+    """
+    errors: dict[int, float] = {}
+
+    def at(step: int) -> Setting:
+        rate = np.clip(setting.learning_rate * _RATE_STEP**step, *LEARNING_RATE_RANGE)
+        return replace(setting, learning_rate=two_digits(float(rate)))
+
+    best = 0
+    while untried := [s for s in (best, best - 1, best + 1) if s not in errors and abs(s) <= _MOST_RATE_STEPS]:
+        outcomes = fresh_runs(engine, [at(s) for s in untried], data.pool, data.auxiliary, seed, _TUNING_RUNS)
+        for step, (wrong, diverged) in zip(untried, outcomes, strict=True):
+            rates = error_rates(wrong, data.auxiliary.labels, metric)
+            errors[step] = math.inf if diverged.any() else float(rates.mean() + rates.std())
+        best = min(errors, key=lambda step: (errors[step], step if math.isinf(errors[step]) else abs(step)))
+    return at(best), errors[best]
