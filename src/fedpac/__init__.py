@@ -1,0 +1,55 @@
+"""FedPAC finds and certifies how many records and how much protection federated training needs."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from fedpac.errors import FedPACError, InputError
+
+if TYPE_CHECKING:
+    from fedpac import stats
+    from fedpac.api.audit import audit
+    from fedpac.api.plan import plan
+    from fedpac.api.train import train
+    from fedpac.data.dataset import Dataset
+    from fedpac.data.loading import load
+    from fedpac.results.kinds import Audit, Plan, TrainingRun
+
+__version__ = "0.1.0"
+__all__ = [
+    "Audit",
+    "Dataset",
+    "FedPACError",
+    "InputError",
+    "Plan",
+    "TrainingRun",
+    "audit",
+    "load",
+    "plan",
+    "stats",
+    "train",
+]
+
+# Loaded on first use, so that `fedpac --help` and `fedpac.stats` do not wait for torch.
+_HOMES = {
+    "audit": "api.audit",
+    "plan": "api.plan",
+    "train": "api.train",
+    "load": "data.loading",
+    "Dataset": "data.dataset",
+    "Audit": "results.kinds",
+    "Plan": "results.kinds",
+    "TrainingRun": "results.kinds",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name == "stats":
+            return import_module("fedpac.stats")
+        if name in _HOMES:
+            return getattr(import_module(f"fedpac.{_HOMES[name]}"), name)
+        raise AttributeError(f"module 'fedpac' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Collection
 from numbers import Integral, Real
+from os import PathLike
+from pathlib import Path
 
 from fedpac.errors import InputError
 
@@ -34,6 +36,12 @@ def whole(name: str, value: object, low: int, high: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
         raise InputError(f"{name} must be a whole number from {low} to {high:,}, not {value!r}.")
     return int(value)
+
+
+def path(name: str, value: object) -> Path:
+    if not isinstance(value, str | PathLike) or value == "":
+        raise InputError(f"{name} must be a path, not {value!r}.")
+    return Path(value).expanduser()
 
 
 def unknown(kind: str, value: object, known: Collection[str]) -> InputError:

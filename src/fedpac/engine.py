@@ -73,11 +73,14 @@ class Engine:
 
     def map(self, work: Callable[[Job], Outcome], jobs: Sequence[Job]) -> list[Outcome]:
         """Results come in the order of the jobs, never of completion, which would void the bounds."""
-        self.progress.expect(len(jobs))
-        outcomes = []
-        for outcome in self._executor.map(partial(_without_autograd, work), jobs):
+        return list(self._executor.map(partial(_without_autograd, work), jobs))
+
+    def map_trials(self, work: Callable[[range], Outcome], trials: range, floats_per_trial: int) -> list[Outcome]:
+        """Work through the trials in chunks, and report each as it is done."""
+        chunks, outcomes = self.chunks(trials, floats_per_trial), []
+        for chunk, outcome in zip(chunks, self._executor.map(partial(_without_autograd, work), chunks), strict=True):
             outcomes.append(outcome)
-            self.progress.advance()
+            self.progress.advance(len(chunk))
         return outcomes
 
 
@@ -96,6 +99,9 @@ def start_engine(device: str = "auto", progress: Progress | None = None) -> Iter
     """Use as many cores as torch would, and leave torch's thread count as it was."""
     chosen, threads = resolve_device(device), torch.get_num_threads()
     workers = threads if chosen.type == "cpu" else 1
+    # glibc hands freed memory back to the system, to fault it in again a step later, until it has seen a
+    # block this large come and go. The block is never touched, so it costs nothing elsewhere.
+    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
     executor = ThreadPoolExecutor(workers, "fedpac", _prepare_worker)
     try:
         yield Engine(chosen, workers, progress or Progress(), executor)

@@ -10,11 +10,11 @@ class Progress:
     def stage(self, name: str) -> None:
         """A new part of the job begins."""
 
-    def expect(self, chunks: int) -> None:
-        """The current stage has this many more chunks to do."""
+    def expect(self, steps: int) -> None:
+        """The current stage has this many more trials or rounds to do. A search does not know, and never says."""
 
-    def advance(self) -> None:
-        """One chunk is done."""
+    def advance(self, steps: int) -> None:
+        """This many are done."""
 
     def notice(self, text: str) -> None:
         """Something that the user should know now, and find again in the result."""

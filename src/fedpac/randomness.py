@@ -1,11 +1,9 @@
 """Random tensors for a chunk of simulated trials."""
 
-from collections.abc import Callable, Iterable
-from typing import Any, Protocol
+from collections.abc import Iterable
+from typing import Protocol
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from fedpac.seeds import Seed
@@ -19,22 +17,24 @@ class Noise(Protocol):
 
 
 class TrialStreams:
-    """One stream per trial, so that a trial's draws depend neither on its chunk nor on the device."""
+    """One stream per trial, drawn on the CPU, so that it depends neither on the chunk nor on the device."""
 
     def __init__(self, seed: Seed, trials: Iterable[int], device: torch.device) -> None:
         self.device = device
-        self._generators = [seed.child(trial).generator() for trial in trials]
-
-    def _draw(self, draw: Callable[[np.random.Generator], NDArray[Any]]) -> Tensor:
-        return torch.from_numpy(np.stack([draw(each) for each in self._generators])).to(self.device)
+        self._dealers = [seed.child(trial).generator() for trial in trials]
+        # torch draws normal values over twice as fast as numpy, and they are a large part of a run.
+        self._normals = [torch.Generator().manual_seed(int(each.integers(2**63))) for each in self._dealers]
 
     def normal(self, *shape: int) -> Tensor:
         """Standard normal values, as [trial, *shape]."""
-        return self._draw(lambda each: each.standard_normal(shape, dtype=np.float32))
+        draws = torch.empty(len(self._normals), *shape, dtype=torch.float32, device="cpu")
+        for row, generator in zip(draws, self._normals, strict=True):
+            row.normal_(generator=generator)
+        return draws.to(self.device)
 
     def normal_like(self, tensor: Tensor) -> Tensor:
         return self.normal(*tensor.shape[1:])
 
     def permutation(self, count: int) -> Tensor:
         """The numbers below `count` in random order, as [trial, count]."""
-        return self._draw(lambda each: each.permutation(count))
+        return torch.stack([torch.from_numpy(each.permutation(count)) for each in self._dealers]).to(self.device)

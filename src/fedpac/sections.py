@@ -2,7 +2,15 @@
 
 from typing import Annotated, Literal, TypeAlias
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
 
 Share: TypeAlias = Annotated[float, Field(ge=0, le=1)]
 Cap: TypeAlias = Annotated[float, Field(gt=0, lt=1)]
@@ -70,6 +78,12 @@ class Leakage(TrialBound):
     informed: InformedLeakage | None
     control: Control
 
+    @property
+    def attackers(self) -> dict[Attacker, AttackerLeakage]:
+        """Those that were run."""
+        both: dict[Attacker, AttackerLeakage | None] = {"server": self.server, "informed": self.informed}
+        return {name: each for name, each in both.items() if each}
+
 
 class UtilityLoss(Bound):
     runs: PositiveInt
@@ -78,6 +92,10 @@ class UtilityLoss(Bound):
     constant_error: Share
     beats_constant: bool
     diverged_runs: NonNegativeInt
+
+    def meets(self, cap: float) -> bool:
+        """A model that does not beat the constant guess never passes, however loose the cap."""
+        return self.upper <= cap and self.beats_constant
 
 
 class Site(Section):
@@ -115,6 +133,10 @@ class Caps(Section):
     max_utility_loss: Cap
     max_epsilon: PositiveFloat | None
 
+    def allows(self, epsilon: float | None) -> bool:
+        """No guarantee at all breaks any epsilon cap."""
+        return self.max_epsilon is None or (epsilon is not None and epsilon <= self.max_epsilon)
+
 
 class Scope(Section):
     """The records that a result speaks of."""
@@ -140,7 +162,7 @@ class Candidate(Section):
 
 
 class MapPoint(Section):
-    """A rough estimate, with no guarantee. Its leakage is null where training diverged."""
+    """A rough estimate, unless it is the reported setting. Its leakage is null where it is unknown."""
 
     samples: PositiveInt
     multiplier: PositiveFloat
@@ -148,3 +170,4 @@ class MapPoint(Section):
     utility_loss: float
     utility_upper: float
     beats_constant: bool
+    is_reported: bool

@@ -87,7 +87,7 @@ class Prior:
         """The slope of the negative log prior, for records that lie `offsets` away from its centres."""
         rows = offsets.mT @ self.precisions.flatten(0, 1).T  # [trial, 1, record, class × feature]
         own = labels[..., None, None].expand(-1, -1, -1, 1, offsets.shape[2])
-        return rows.unflatten(3, self.precisions.shape[:2]).gather(3, own).squeeze(3).mT
+        return rows.view(*labels.shape, *self.precisions.shape[:2]).gather(3, own).squeeze(3).mT
 
     def confine(self, records: Tensor) -> Tensor:
         """Move records [trial, 1, feature, record] into the box, in place."""

@@ -45,7 +45,7 @@ SUITES: dict[Attacker, dict[str, Member]] = {
         **_SHARED,
     },
     "informed": {
-        GAUSSIAN_PRIOR: Descent(likelihood, steps=24, rate=0.4),
+        GAUSSIAN_PRIOR: Descent(likelihood, steps=16, rate=0.6),
         "gaussian-prior-long": Descent(likelihood, steps=80, doubt=(0.5, 0.001), prior_weight=1.0),
         "smoothed-auxiliary-records": AuxiliaryRecords(smoothed=True),
         CLOSED_FORM: closed_form.first_layer,

@@ -21,8 +21,8 @@ def unprotected(bench: Bench, setting: Setting, seed: Seed) -> Setting:
     if isinstance(setting.client.protection, Unprotected):
         return setting
     bare = setting.with_client(protection=Unprotected())
-    bare = replace(bare, learning_rate=usual_learning_rate(bare))
-    return tune_learning_rate(bench.engine, bare, bench.data, bench.metric, seed)[0]
+    bare = replace(bare, learning_rate=usual_learning_rate(Unprotected()))
+    return tune_learning_rate(bench.engine, bare, bench.data, bench.metric, seed)
 
 
 def run_control(bench: Bench, bare: Setting, attackers: Collection[Attacker], seed: Seed) -> Control:

@@ -1,7 +1,7 @@
 """A few records of one trial beside what each attacker made of them, for the report's pictures."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,24 +11,10 @@ from fedpac.auditing.leakage import Evidence
 from fedpac.auditing.scoring import distances
 from fedpac.auditing.staging import stage
 from fedpac.auditing.trials import aligned
-from fedpac.sections import Attacker
+from fedpac.examples import Examples, Pictures
 from fedpac.training.federation import Setting
 
-Pictures = NDArray[np.float32]  # [record, feature]
-
 _SHOWN = 10
-
-
-@dataclass(frozen=True, eq=False)
-class Examples:
-    """Holds true records, so it never goes into a result file."""
-
-    attacker: Attacker
-    labels: tuple[str, ...]
-    originals: Pictures
-    blind: Pictures
-    unprotected: Pictures
-    protected: Pictures | None
 
 
 def _first_trial(evidence: Evidence) -> tuple[NDArray[np.int64], list[Pictures]]:

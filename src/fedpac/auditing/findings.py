@@ -6,11 +6,12 @@ from typing import Literal
 
 from fedpac.auditing.bench import Bench
 from fedpac.auditing.control import run_control, unprotected
-from fedpac.auditing.examples import Examples, collect_examples
+from fedpac.auditing.examples import collect_examples
 from fedpac.auditing.leakage import Evidence, summarise
 from fedpac.auditing.selection import choose_suite
-from fedpac.auditing.utility import Comparison, compare, meets
+from fedpac.auditing.utility import Comparison, compare
 from fedpac.data.split import Records
+from fedpac.examples import Examples
 from fedpac.sections import Attacker, Caps, Leakage, UtilityLoss
 from fedpac.seeds import Seed
 from fedpac.training.federation import Setting
@@ -54,7 +55,9 @@ def audit_setting(
         bench.engine.progress.stage(f"Choosing the {attacker} attacker's members")
         suite = choose_suite(bench, [setting], attacker, seed.child("pilot"))
         bench.engine.progress.stage(f"Attacking {planned} runs as the {attacker} attacker")
-        evidence.append(Evidence(bench, setting, suite, seed.child("leakage"), planned).in_full())
+        bench.engine.progress.expect(planned)
+        fresh = Evidence(bench, setting, suite, seed.child("leakage"), planned)
+        evidence.append(fresh.finished() if caps else fresh.in_full())
     bench.engine.progress.stage("Measuring utility")
     comparison = compare(bench, setting, reference, test, seed.child("utility"))
     findings = conclude(evidence, comparison, seed, pictures)
@@ -64,5 +67,5 @@ def audit_setting(
         return "inconclusive", findings
     if caps is None:
         return "measured", findings
-    holds = findings.leakage.upper <= caps.max_leakage and meets(findings.utility_loss, caps.max_utility_loss)
+    holds = findings.leakage.upper <= caps.max_leakage and findings.utility_loss.meets(caps.max_utility_loss)
     return "holds" if holds else "inconclusive", findings

@@ -14,7 +14,7 @@ from fedpac.seeds import Seed
 from fedpac.stats import betting
 from fedpac.training.federation import Setting
 
-_BATCH = 16
+_BATCH = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +75,10 @@ class Evidence:
         """One bound per group. All must hold, so they need not share α. None lies under its own mean."""
         return np.array(
             [
-                max(float(betting.upper_bounds(scores, self.bench.alpha, self.planned)), scores.sum() / max(len(scores), 1))
+                max(
+                    float(betting.upper_bounds(scores, self.bench.alpha, self.planned)),
+                    scores.sum() / max(len(scores), 1),
+                )
                 for scores in self.trials.by_group()
             ]
         )

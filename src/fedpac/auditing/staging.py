@@ -41,9 +41,7 @@ def _targets(labels: Tensor, classes: Sequence[int]) -> tuple[Tensor, Tensor]:
     return positions, is_target.gather(1, positions)
 
 
-def stage(
-    bench: Bench, setting: Setting, suite: Suite, seed: Seed, trials: range
-) -> tuple[View, Truth]:
+def stage(bench: Bench, setting: Setting, suite: Suite, seed: Seed, trials: range) -> tuple[View, Truth]:
     pool, client, attacker = bench.data.pool, setting.client, suite.attacker
     streams = TrialStreams(seed, trials, bench.engine.device)
     hands = draw_clients(setting, pool, streams)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -77,5 +78,5 @@ def _run_chunk(bench: Bench, setting: Setting, suite: Suite, seed: Seed, trials:
 
 def run_trials(bench: Bench, setting: Setting, suite: Suite, seed: Seed, trials: range) -> Trials:
     """Trial i depends on the seed and on i alone, so more can be added later."""
-    chunks = bench.engine.chunks(trials, staging.trial_floats(bench, setting, suite))
-    return Trials.join(bench.engine.map(lambda chunk: _run_chunk(bench, setting, suite, seed, chunk), chunks))
+    work = partial(_run_chunk, bench, setting, suite, seed)
+    return Trials.join(bench.engine.map_trials(work, trials, staging.trial_floats(bench, setting, suite)))

@@ -17,7 +17,7 @@ from fedpac.data.split import Records
 from fedpac.sections import GOOD_RUN_SHARE, Metric, UtilityLoss
 from fedpac.seeds import Seed
 from fedpac.stats import betting
-from fedpac.training.evaluation import Mistakes, error_rates, groups
+from fedpac.training.evaluation import Mistakes, constant_mistakes, error_rates, groups
 from fedpac.training.federation import Setting
 from fedpac.training.reference import Reference
 from fedpac.training.tuning import fresh_runs
@@ -72,14 +72,14 @@ class Comparison:
 
 
 def compare(
-    bench: Bench, setting: Setting, reference: Reference, held_out: Records, seed: Seed, runs: int | None = None
+    bench: Bench,
+    setting: Setting,
+    reference: Reference,
+    held_out: Records,
+    seed: Seed,
+    runs: int | None = None,
 ) -> Comparison:
     count = runs or runs_needed(bench.alpha)
     [(wrong, diverged)] = fresh_runs(bench.engine, [setting], bench.data.pool, held_out, seed, count)
-    baselines = reference.mistakes(held_out), reference.constant_mistakes(held_out)
+    baselines = reference.mistakes(held_out), constant_mistakes(bench.data.pool, held_out)
     return Comparison(wrong, diverged, *baselines, held_out.labels, bench.metric, bench.alpha)
-
-
-def meets(loss: UtilityLoss, cap: float) -> bool:
-    """A model that does not beat the constant guess never passes, however loose the cap."""
-    return loss.upper <= cap and loss.beats_constant

@@ -96,4 +96,4 @@ class Encoding(Section):
         if not self.image:
             return None
         means, scales = self._affine()
-        return ((np.array([[0.0], [1.0]]) - means) / scales).astype(np.float32)
+        return np.asarray((np.array([[0.0], [1.0]]) - means) / scales, dtype=np.float32)

@@ -135,12 +135,11 @@ class DenseNetwork:
         logits = outputs.pop()
         probabilities = logits.sub_(logits.amax(2, keepdim=True)).exp_()
         probabilities /= probabilities.sum(2, keepdim=True)
-        classes = torch.arange(self.widths[-1], device=labels.device)[:, None]
-        is_label = (labels[:, :, None] == classes).to(features.dtype)
         # p − 1 rounds to zero for a confident record, and a small clip would magnify that mistake.
         # Minus the sum of the other probabilities is the same number, and keeps its digits.
-        others = probabilities * (1 - is_label)
-        errors = [others.addcmul_(is_label, others.sum(2, keepdim=True), value=-1)]
+        own = labels[:, :, None].expand_as(logits[:, :, :1])
+        others = probabilities.scatter(2, own, 0.0)
+        errors = [others.scatter_(2, own, -others.sum(2, keepdim=True))]
         hidden: list[tuple[Tensor, Tensor, Tensor]] = []
         for layer in reversed(range(len(outputs))):
             unmasked = weights[layer + 1][..., :-1].mT @ errors[0]

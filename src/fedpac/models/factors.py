@@ -40,7 +40,7 @@ def times(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right` for each view. Views that share `right` are stacked into one tall product."""
     if right.shape[1] > 1:
         return left @ right
-    return _product(left.flatten(1, 2), right[:, 0]).unflatten(1, left.shape[1:3])
+    return _product(left.flatten(1, 2), right[:, 0]).view(*left.shape[:3], -1)
 
 
 def transposed_times(left: Tensor, right: Tensor, like: Tensor) -> Tensor:

@@ -3,8 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-
 from fedpac.auditing.bench import Bench
 from fedpac.auditing.findings import Findings
 from fedpac.data.split import POOL_SHARE, TEST_SHARE
@@ -12,7 +10,6 @@ from fedpac.planning.goal import Goal, tightest_utility_cap
 from fedpac.planning.noise import AIM, gaussian_of, round_up
 from fedpac.sections import MapPoint
 
-_RARE_CLASS = 0.2  # Of an even share.
 _HEADROOM = 1.25  # A cap right at a measured bound would fail half of the time.
 _LOOSEST_USEFUL_CAP = 0.6
 _MOST_TEST_RECORDS = 1_000_000
@@ -51,14 +48,11 @@ def _reachable_caps(goal: Goal, findings: Findings, points: Sequence[MapPoint]) 
     if loss.beats_constant:
         held = findings.leakage.upper <= caps.max_leakage
         pairs.append((caps.max_leakage if held else findings.leakage.mean / AIM, loss.upper))
-    # The test part may be harder than the auxiliary one that the map was drawn on.
-    here = [p for p in points if (p.samples, p.multiplier) == (setting.client.samples, multiplier)]
-    harder = max([0.0, *(loss.upper - point.utility_upper for point in here if loss.beats_constant)])
     most = max(point.samples for point in points)
     for point in sorted(points, key=lambda point: -point.multiplier):
         allowed = goal.least_multiplier <= point.multiplier < multiplier
         if allowed and point.samples == most and point.beats_constant and point.leakage is not None:
-            pairs.append((point.leakage / AIM, point.utility_upper + harder))
+            pairs.append((point.leakage / AIM, point.utility_upper))
     offered: list[float] = []
     for leakage, utility in pairs:
         leakage_cap = caps.max_leakage if leakage <= caps.max_leakage else round_up(leakage)
@@ -88,16 +82,6 @@ def _more_records(bench: Bench, goal: Goal, findings: Findings, points: Sequence
         yield f"For the caps as they are, bring {amount} {round_up(total):,.0f} records in all; there are {have:,}."
     if not good:
         yield "Even little noise loses too much with this recipe. Try more --rounds, more --clients or another --model."
-
-
-def rare_class_notice(bench: Bench) -> str | None:
-    shares = np.bincount(bench.data.pool.labels) / len(bench.data.pool)
-    if bench.metric == "error" and shares.min() < _RARE_CLASS / len(shares):
-        return (
-            f"Class {bench.data.encoding.classes[int(shares.argmin())]!r} is only {shares.min():.1%} of the pool, so a "
-            "model that ignores it still has a low error. Consider --metric balanced-error."
-        )
-    return None
 
 
 def advise(bench: Bench, goal: Goal, findings: Findings, points: Sequence[MapPoint]) -> tuple[str, ...]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from fedpac.auditing.bench import Bench
 from fedpac.auditing.leakage import Evidence
-from fedpac.auditing.utility import Comparison, compare, meets
+from fedpac.auditing.utility import Comparison, compare
 from fedpac.data.split import Records
 from fedpac.errors import DivergedError
 from fedpac.planning.pilot import Proposal
@@ -30,14 +30,21 @@ class _Test:
     run of luck then counts once for the whole list, and not once for each entry."""
 
     def __init__(
-        self, bench: Bench, proposal: Proposal, setting: Setting, reference: Reference, test: Records, seed: Seed
+        self,
+        bench: Bench,
+        proposal: Proposal,
+        setting: Setting,
+        reference: Reference,
+        test: Records,
+        seed: Seed,
     ) -> None:
         bench.engine.progress.stage(f"Certifying {setting.client.samples} records per client")
+        bench.engine.progress.expect(sum(planned for _, planned in proposal.tests))
         self.comparison = compare(bench, setting, reference, test, seed.child("utility"))
         self.evidence = [Evidence(bench, setting, suite, seed.child("leakage"), n) for suite, n in proposal.tests]
 
     def outcome(self, caps: Caps, to_the_end: bool) -> Outcome:
-        if not meets(self.comparison.summary(), caps.max_utility_loss):
+        if not self.comparison.summary().meets(caps.max_utility_loss):
             return "failed utility"
         for index, evidence in enumerate(self.evidence):
             try:
@@ -68,7 +75,13 @@ def certify(
     winner = next((setting for setting in reversed(passed) if passes(setting, to_the_end=True)), None)
     reported = tests[winner or proposal.ladder[0]]
     candidates = tuple(
-        Candidate(samples=each.client.samples, learning_rate=each.learning_rate, outcome=outcomes.get(each, "not reached"))
+        Candidate(
+            samples=each.client.samples,
+            learning_rate=each.learning_rate,
+            outcome=outcomes.get(each, "not reached"),
+        )
         for each in proposal.ladder
     )
-    return Certificate(winner is not None, [each.finished() for each in reported.evidence], reported.comparison, candidates)
+    return Certificate(
+        winner is not None, [each.finished() for each in reported.evidence], reported.comparison, candidates
+    )

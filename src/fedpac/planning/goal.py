@@ -9,7 +9,7 @@ from fedpac.auditing.bench import Bench
 from fedpac.auditing.utility import loss_bounds
 from fedpac.sections import Attacker, Caps
 from fedpac.stats import betting
-from fedpac.training.evaluation import error_rates
+from fedpac.training.evaluation import constant_mistakes, error_rates
 from fedpac.training.reference import Reference
 
 _LOOSEST_DEFAULT_CAP = 0.1
@@ -30,8 +30,14 @@ class Goal:
 def default_utility_cap(bench: Bench, reference: Reference) -> float:
     """A quarter of the reference's lead over the constant guess on the auxiliary part, and at most 0.1."""
     records = bench.data.auxiliary
-    lead = error_rates(reference.constant_mistakes(records) - reference.mistakes(records), records.labels, bench.metric)
-    return min(max(math.floor(float(lead) / 4 * 1000) / 1000, _TIGHTEST_DEFAULT_CAP), _LOOSEST_DEFAULT_CAP)
+    gaps = constant_mistakes(bench.data.pool, records) - reference.mistakes(records)
+    lead = float(error_rates(gaps, records.labels, bench.metric))
+    cap = min(max(math.floor(lead / 4 * 1000) / 1000, _TIGHTEST_DEFAULT_CAP), _LOOSEST_DEFAULT_CAP)
+    bench.engine.progress.notice(
+        f"The default utility cap comes to {cap:g}: a quarter of the reference's lead of {lead:.3f} over a "
+        f"constant guess, and at most {_LOOSEST_DEFAULT_CAP:g}."
+    )
+    return cap
 
 
 def tightest_utility_cap(bench: Bench, test_records: int) -> float:

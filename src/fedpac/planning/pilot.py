@@ -49,10 +49,12 @@ def _choose_clip(bench: Bench, goal: Goal, recipe: Setting, forecast: Forecaster
     first_count = min(_FIRST_COUNT, forecast.most_samples(recipe))
     start = recipe.with_client(samples=first_count, protection=Gaussian(clips[0], multiplier))
     if goal.tune_rate:
-        start = replace(start, learning_rate=usual_learning_rate(start))
+        start = replace(start, learning_rate=usual_learning_rate(start.client.protection))
     start = forecast.rough_count(start)
     attacker = goal.attackers[-1]  # The informed one, where it takes part.
-    probe = Probe(core_suite(bench, start, attacker, seed), start, _ROUGH_TRIALS[attacker]).focused(bench, seed.child("clip"))
+    probe = Probe(core_suite(bench, start, attacker, seed), start, _ROUGH_TRIALS[attacker]).focused(
+        bench, seed.child("clip")
+    )
     tried, failure = [], None
     for clip in clips:
         setting = start.with_client(protection=Gaussian(clip, multiplier))

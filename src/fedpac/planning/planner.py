@@ -38,7 +38,7 @@ def find_plan(
     proposal = run_pilot(bench, goal, recipe, forecast, seed.child("pilot"))
     certificate = certify(bench, proposal, goal.caps, reference, test, seed.child("certificate"))
     findings = conclude(certificate.evidence, certificate.comparison, seed, pictures)
-    points = survey(certificate.evidence, forecast, seed.child("map"))
+    points = survey(certificate.evidence, findings, forecast, seed.child("map"))
     control = findings.leakage.control
     if not control.passed:
         cure = "Try another --model." if "informed" in goal.attackers else "Use --attacker both."

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fedpac.auditing.bench import Bench
-from fedpac.auditing.utility import compare, meets
+from fedpac.auditing.utility import compare
 from fedpac.planning.goal import Goal
 from fedpac.sections import UtilityLoss
 from fedpac.seeds import Seed
@@ -20,7 +20,7 @@ _COUNT_STEP = 1.07
 _SHARED_SPREAD = 0.75  # About this much of a paired difference's spread is common to all runs.
 # The auxiliary and the test part disagree by luck. These are the forecasts, in standard errors of that
 # disagreement from the cap, at which the candidates stand: from nearly sure to pass, to a long shot.
-_RUNGS = (-2.5, -1.0, 0.0, 1.2)
+_RUNGS = (-2.0, -0.4, 0.7, 1.8)
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Forecaster:
         if not self._goal.tune_rate:
             return setting
         bench = self._bench
-        return tune_learning_rate(bench.engine, setting, bench.data, bench.metric, self._seed.child("rate"))[0]
+        return tune_learning_rate(bench.engine, setting, bench.data, bench.metric, self._seed.child("rate"))
 
     def __call__(self, setting: Setting, runs: int | None = None) -> Forecast:
         """Train as many fresh runs as the certificate would, or `runs` of them."""
@@ -73,7 +73,7 @@ class Forecaster:
 
         def is_enough(samples: int) -> bool:
             forecast = self(setting.with_client(samples=samples), runs)
-            return meets(forecast.loss, self._goal.caps.max_utility_loss + offset * forecast.standard_error)
+            return forecast.loss.meets(self._goal.caps.max_utility_loss + offset * forecast.standard_error)
 
         return setting.with_client(samples=[*counts, most][bisect.bisect_left(counts, True, key=is_enough)])
 

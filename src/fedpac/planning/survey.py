@@ -4,8 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-
+from fedpac.attacks.suite import Suite
+from fedpac.auditing.bench import Bench
+from fedpac.auditing.findings import Findings
 from fedpac.auditing.leakage import Evidence
 from fedpac.auditing.selection import contenders, core_suite
 from fedpac.errors import AttackError, DivergedError
@@ -33,30 +34,47 @@ def _counts(centre: int, most: int) -> list[int]:
     return sorted({centre, *(min(max(count, 1), most) for count in wanted)})
 
 
-def survey(evidence: Sequence[Evidence], forecast: Forecaster, seed: Seed) -> tuple[MapPoint, ...]:
-    """Each attacker runs its core members; the informed one on the classes that the evidence found worst."""
-    bench, setting = evidence[0].bench, evidence[0].setting
-    bench.engine.progress.stage("Mapping the neighbourhood")
+def _leakage(bench: Bench, suites: Sequence[Suite], setting: Setting, seed: Seed) -> float | None:
+    """None where it could not be measured, which must never show as zero."""
+    multiplier = gaussian_of(setting).multiplier
+    try:
+        means = [Probe(each, setting, _TRIALS[each.attacker]).run(bench, multiplier, seed).means() for each in suites]
+    except (DivergedError, AttackError):
+        return None
+    return max(float(each.max()) for each in means) if all(len(each) for each in means) else None
+
+
+def survey(evidence: Sequence[Evidence], findings: Findings, forecast: Forecaster, seed: Seed) -> tuple[MapPoint, ...]:
+    """The attackers are the certificate's. The informed one goes after the classes that leaked most there."""
+    bench, reported = evidence[0].bench, findings.setting
+    bench.engine.progress.stage("Mapping other sample counts and noise levels")
     points = []
-    for samples in _counts(setting.client.samples, forecast.most_samples(setting)):
-        column = setting.with_client(samples=samples)
-        suites = [replace(core_suite(bench, column, each.suite.attacker, seed), classes=contenders(each.trials)) for each in evidence]
-        for multiplier in _multipliers(setting):
-            cell = forecast(forecast.tuned(with_multiplier(column, multiplier)), ROUGH_RUNS)
-            probes = [Probe(suite, cell.setting, _TRIALS[suite.attacker]) for suite in suites]
-            try:
-                means = np.concatenate([probe.run(bench, multiplier, seed).means() for probe in probes])
-                leakage = float(means.max()) if len(means) else None
-            except (DivergedError, AttackError):
-                leakage = None  # Shown as unknown, never as zero.
+    for samples in _counts(reported.client.samples, forecast.most_samples(reported)):
+        column = reported.with_client(samples=samples)
+        suites = [
+            replace(
+                each.suite,
+                blind=core_suite(bench, column, each.suite.attacker, seed).blind,
+                classes=contenders(each.trials),
+            )
+            for each in evidence
+        ]
+        for multiplier in _multipliers(reported):
+            setting = with_multiplier(column, multiplier)
+            leakage: float | None = findings.leakage.mean
+            loss = findings.utility_loss
+            if setting != reported:
+                cell = forecast(forecast.tuned(setting), ROUGH_RUNS)
+                leakage, loss = _leakage(bench, suites, cell.setting, seed), cell.loss
             points.append(
                 MapPoint(
                     samples=samples,
                     multiplier=multiplier,
                     leakage=leakage,
-                    utility_loss=cell.loss.mean,
-                    utility_upper=cell.loss.upper,
-                    beats_constant=cell.loss.beats_constant,
+                    utility_loss=loss.mean,
+                    utility_upper=loss.upper,
+                    beats_constant=loss.beats_constant,
+                    is_reported=setting == reported,
                 )
             )
     return tuple(points)

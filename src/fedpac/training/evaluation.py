@@ -26,6 +26,11 @@ def mistakes(network: DenseNetwork, weights: Parameters, records: Records) -> Mi
     return np.asarray(predicted.cpu().numpy() != records.labels, dtype=np.float64)
 
 
+def constant_mistakes(pool: Records, records: Records) -> Mistakes:
+    """Those of always guessing the pool's commonest class, as [record]."""
+    return np.asarray(records.labels != np.bincount(pool.labels).argmax(), dtype=np.float64)
+
+
 def groups(labels: NDArray[np.int64], metric: Metric) -> list[NDArray[np.bool_]]:
     """The sets of records whose mean errors the metric averages."""
     if metric == "error":

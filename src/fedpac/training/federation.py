@@ -60,7 +60,7 @@ def gather(records: Records, indices: Tensor) -> tuple[Tensor, Tensor]:
 def draw_clients(setting: Setting, pool: Records, streams: TrialStreams) -> Tensor:
     """Deal out disjoint records as [trial, client, record]. A larger m only adds to each hand."""
     dealt = streams.permutation(len(pool))[:, : setting.clients * setting.client.samples]
-    return dealt.unflatten(1, (setting.client.samples, setting.clients)).mT
+    return dealt.reshape(-1, setting.client.samples, setting.clients).mT
 
 
 def endless_rounds(

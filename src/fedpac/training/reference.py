@@ -1,4 +1,4 @@
-"""What utility loss is measured from: unprotected training on the whole pool, and a constant guess."""
+"""What utility loss is measured from: unprotected training on the whole pool."""
 
 import math
 from collections.abc import Sequence
@@ -33,15 +33,10 @@ _MOST_ROUNDS = 3000
 class Reference:
     network: DenseNetwork
     weights: Parameters  # [seed, 1, ...]
-    commonest_label: int
 
     def mistakes(self, records: Records) -> Mistakes:
         """Averaged over the seeds, as [record]."""
         return np.asarray(mistakes(self.network, self.weights, records).mean(0))
-
-    def constant_mistakes(self, records: Records) -> Mistakes:
-        """Those of always guessing the pool's commonest class."""
-        return np.asarray(records.labels != self.commonest_label, dtype=np.float64)
 
 
 def _train(
@@ -69,13 +64,11 @@ def _train(
                 break
         return least, best
 
-    errors, weights = zip(*engine.map(work, engine.chunks(range(len(rates)), setting.round_floats)), strict=True)
+    errors, weights = zip(*engine.map_trials(work, range(len(rates)), setting.round_floats), strict=True)
     return np.concatenate(errors), tuple(torch.cat(layer) for layer in zip(*weights, strict=True))
 
 
-def train_reference(
-    engine: Engine, network: DenseNetwork, data: Development, metric: Metric, seed: Seed
-) -> Reference:
+def train_reference(engine: Engine, network: DenseNetwork, data: Development, metric: Metric, seed: Seed) -> Reference:
     """Rank the rates on short runs, then train several fresh seeds in full.
 
     A high rate can win on one seed and wreck the next, and a weak reference would hide utility loss. So
@@ -91,4 +84,4 @@ def train_reference(
             errors, weights = _train(engine, full, data, metric, seed.child("full"), [rate] * _SEEDS)
             if errors.mean() < least:
                 least, best = errors.mean(), weights
-    return Reference(network, best, int(np.bincount(data.pool.labels).argmax()))
+    return Reference(network, best)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from fedpac.data.split import Development, Records
 from fedpac.engine import Engine
+from fedpac.protections.base import Protection
 from fedpac.randomness import TrialStreams
 from fedpac.sections import Metric
 from fedpac.seeds import Seed
@@ -48,16 +49,14 @@ def fresh_runs(
     return [(np.concatenate([o[0] for o in group]), np.concatenate([o[1] for o in group])) for group in grouped]
 
 
-def usual_learning_rate(setting: Setting) -> float:
+def usual_learning_rate(protection: Protection) -> float:
     """Where tuning starts. A clip under the usual gradient norm shrinks every step by as much."""
-    clip = setting.client.protection.record_clip
+    clip = protection.record_clip
     return 2.0 / min(clip, 7.0) if clip else 0.2
 
 
-def tune_learning_rate(
-    engine: Engine, setting: Setting, data: Development, metric: Metric, seed: Seed
-) -> tuple[Setting, float]:
-    """Walk from the setting's rate towards a lower auxiliary error. Return the best setting and its error.
+def tune_learning_rate(engine: Engine, setting: Setting, data: Development, metric: Metric, seed: Seed) -> Setting:
+    """Walk from the setting's rate towards a lower auxiliary error.
 
     A rate is judged by its mean error plus one deviation, because a plan answers for its bad runs too.
     """
@@ -74,4 +73,4 @@ def tune_learning_rate(
             rates = error_rates(wrong, data.auxiliary.labels, metric)
             errors[step] = math.inf if diverged.any() else float(rates.mean() + rates.std())
         best = min(errors, key=lambda step: (errors[step], step if math.isinf(errors[step]) else abs(step)))
-    return at(best), errors[best]
+    return at(best)

@@ -1,0 +1,71 @@
+"""`fedpac.audit`."""
+
+from os import PathLike
+
+from fedpac import defaults
+from fedpac.api.job import start_job
+from fedpac.api.recipe import (
+    PlanSource,
+    Wishes,
+    check_attackers,
+    check_confidence,
+    check_recipe,
+    check_trials,
+)
+from fedpac.auditing.findings import audit_setting
+from fedpac.data.loading import Source, load
+from fedpac.results.kinds import Audit, Plan
+from fedpac.sections import Attacker
+
+_PLAN_TRIALS_FACTOR = 1.5  # A plan sits close to its caps, so fresh trials need a few more to confirm it.
+
+
+def _planned_trials(plan: Plan | None, attacker: str | None, trials: int | None) -> dict[Attacker, int]:
+    """By default, a plan is checked by the attackers that certified it."""
+    earlier = {name: each.trials for name, each in plan.leakage.attackers.items()} if plan else {}
+    attackers = tuple(earlier) if earlier and attacker is None else check_attackers(attacker or defaults.ATTACKER)
+    usual = {name: max(round(_PLAN_TRIALS_FACTOR * earlier.get(name, 0)), defaults.AUDIT_TRIALS) for name in attackers}
+    return dict.fromkeys(attackers, trials) if trials else usual
+
+
+def audit(
+    data: Source,
+    *,
+    samples: int | None = None,
+    protection: str | None = None,
+    plan: PlanSource | None = None,
+    delta: float | None = None,
+    metric: str | None = None,
+    confidence: float | None = None,
+    trials: int | None = None,
+    attacker: str | None = None,
+    model: str | None = None,
+    clients: int | None = None,
+    rounds: int | None = None,
+    learning_rate: float | None = None,
+    seed: int = defaults.SEED,
+    device: str = defaults.DEVICE,
+    out: str | PathLike[str] | None = None,
+    quiet: bool = False,
+    show_records: bool = False,
+) -> Audit:
+    """Attack one setting, and measure its leakage and utility loss.
+
+    Give `samples` and `protection`, or a `plan` to check against its caps. A keyword left at None takes
+    the plan's value, or else the default of `fedpac.plan`.
+    """
+    wishes = Wishes(samples, protection, model, clients, rounds, learning_rate, metric, delta)
+    recipe = check_recipe(load(data), wishes, seed, plan)
+    planned = _planned_trials(recipe.plan, attacker, check_trials(trials))
+    if confidence is None:
+        confidence = recipe.plan.confidence if recipe.plan else defaults.CONFIDENCE
+    caps = recipe.plan.caps if recipe.plan else None
+    with start_job(recipe, device, out, quiet, check_confidence(confidence)) as job:
+        setting, pictures = job.tuned_setting(), show_records or recipe.dataset.public
+        status, findings = audit_setting(
+            job.bench, setting, job.reference(), recipe.test, planned, caps, job.seed("audit"), pictures
+        )
+        if caps and not caps.allows(job.privacy(setting).epsilon):
+            status = "exceeded"
+        result = job.measured(Audit, findings, status=status, samples_per_client=setting.client.samples, caps=caps)
+        return job.deliver(result)

@@ -1,0 +1,167 @@
+"""What `plan`, `audit` and `train` do alike around their real work."""
+
+import platform
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.metadata import version
+from os import PathLike
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+import fedpac
+from fedpac import checks, defaults
+from fedpac.api.recipe import Recipe
+from fedpac.api.terminal import show_progress
+from fedpac.auditing.bench import Bench
+from fedpac.auditing.findings import Findings
+from fedpac.engine import start_engine
+from fedpac.errors import InputError
+from fedpac.files import prepare_folder
+from fedpac.results import assumptions
+from fedpac.results.kinds import Measured, Plan, Result
+from fedpac.sections import Bound, Cost, DifferentialPrivacy, Scope, Site, Training
+from fedpac.seeds import Seed
+from fedpac.training.federation import Setting
+from fedpac.training.reference import Reference, train_reference
+from fedpac.training.tuning import tune_learning_rate
+
+Kind = TypeVar("Kind", bound=Result)
+MeasuredKind = TypeVar("MeasuredKind", bound=Measured)
+
+_RARE_CLASS = 0.2  # Of an even share.
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    recipe: Recipe
+    bench: Bench
+    confidence: float
+    out: Path | None
+    started: float
+
+    def seed(self, command: str) -> Seed:
+        """Each command has its own streams, so an audit never repeats the trials that certified a plan."""
+        return Seed(self.recipe.seeds.trials).child(command)
+
+    def reference(self) -> Reference:
+        """It belongs to the split, so a plan and its audits measure from the same one."""
+        bench, seed = self.bench, Seed(self.recipe.seeds.split).child("reference")
+        bench.engine.progress.stage("Training the unprotected reference")
+        return train_reference(bench.engine, self.recipe.setting.client.network, bench.data, bench.metric, seed)
+
+    def tuned_setting(self) -> Setting:
+        bench, setting = self.bench, self.recipe.setting
+        if not self.recipe.tune_rate:
+            return setting
+        bench.engine.progress.stage("Tuning the learning rate")
+        return tune_learning_rate(bench.engine, setting, bench.data, bench.metric, self.seed("rate"))
+
+    def privacy(self, setting: Setting) -> DifferentialPrivacy:
+        protection = setting.client.protection
+        return DifferentialPrivacy(
+            epsilon=protection.epsilon(setting.rounds, self.recipe.delta),
+            delta=self.recipe.delta,
+            noise_deviation=protection.likelihood(setting.client.samples).deviation,
+        )
+
+    def _scope(self) -> Scope:
+        recipe = self.recipe
+        return Scope(
+            data=recipe.dataset.name,
+            fingerprint=recipe.dataset.fingerprint(),
+            auxiliary_records=len(recipe.data.auxiliary),
+            pool_records=len(recipe.data.pool),
+            test_records=len(recipe.test),
+        )
+
+    def result(self, kind: type[Kind], setting: Setting, **fields: Any) -> Kind:
+        """Build a result from its own fields and those that all results have."""
+        client = setting.client
+        return kind(
+            protection=client.protection.spec,
+            training=Training(
+                model=client.network.spec,
+                clients=setting.clients,
+                rounds=setting.rounds,
+                learning_rate=setting.learning_rate,
+            ),
+            dp=self.privacy(setting),
+            cost=Cost(
+                bytes_per_upload=client.protection.upload_bytes(client.network.parameter_count),
+                seconds=round(time.perf_counter() - self.started, 1),
+            ),
+            notices=tuple(self.bench.engine.progress.notices),
+            scope=self._scope(),
+            seeds=self.recipe.seeds,
+            versions={"fedpac": fedpac.__version__, "python": platform.python_version()}
+            | {name: version(name) for name in ("torch", "numpy", "scipy")},
+            encoding=self.recipe.data.encoding,
+            **fields,
+        )
+
+    def measured(self, kind: type[MeasuredKind], findings: Findings, **fields: Any) -> MeasuredKind:
+        setting, leakage, loss = findings.setting, findings.leakage, findings.utility_loss
+        # Simulated clients are drawn alike, so one bound serves them all.
+        sites = tuple(
+            Site(
+                name=f"client {number}",
+                samples=setting.client.samples,
+                weight=1 / setting.clients,
+                leakage=Bound(mean=leakage.mean, upper=leakage.upper),
+                utility_loss=Bound(mean=loss.mean, upper=loss.upper),
+            )
+            for number in range(1, setting.clients + 1)
+        )
+        has_epsilon = self.privacy(setting).epsilon is not None
+        result = self.result(
+            kind,
+            setting,
+            confidence=self.confidence,
+            leakage=leakage,
+            utility_loss=loss,
+            sites=sites,
+            assumptions=assumptions.for_measurement(leakage, self._scope(), has_epsilon, kind is Plan),
+            **fields,
+        )
+        result._examples = findings.examples
+        return result
+
+    def deliver(self, result: Kind) -> Kind:
+        if self.out:
+            result.save(self.out)
+        return result
+
+
+def _notices(recipe: Recipe) -> Iterator[str]:
+    shares = np.bincount(recipe.data.pool.labels) / len(recipe.data.pool)
+    if recipe.metric == "error" and shares.min() < _RARE_CLASS / len(shares):
+        yield (
+            f"Class {recipe.dataset.classes[int(shares.argmin())]!r} is only {shares.min():.1%} of the pool, so a "
+            "model that ignores it still has a low error. Consider --metric balanced-error."
+        )
+    if recipe.plan and recipe.plan.scope.fingerprint != recipe.dataset.fingerprint():
+        yield "The plan was made on other records than these, so its certificate does not cover them."
+
+
+@contextmanager
+def start_job(
+    recipe: Recipe,
+    device: str,
+    out: str | PathLike[str] | None,
+    quiet: bool,
+    confidence: float = defaults.CONFIDENCE,
+) -> Iterator[Job]:
+    started = time.perf_counter()
+    folder = None if out is None else checks.path("out", out)
+    if folder and folder.suffix.lower() == ".json":
+        raise InputError(f"out names the folder for the result's files, so it cannot be {str(folder)!r}.")
+    with show_progress(quiet) as progress, start_engine(device, progress) as engine:
+        if folder:
+            prepare_folder(folder)
+        for text in _notices(recipe):
+            progress.notice(text)
+        yield Job(recipe, Bench(engine, recipe.data, recipe.metric, 1 - confidence), confidence, folder, started)

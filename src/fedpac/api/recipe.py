@@ -1,0 +1,128 @@
+"""Turn a caller's arguments, or a plan, into the setting to run."""
+
+from dataclasses import dataclass
+from os import PathLike
+from typing import TypeAlias, cast, get_args
+
+from fedpac import checks, defaults
+from fedpac.data.dataset import Dataset
+from fedpac.data.split import Development, Records, split
+from fedpac.errors import InputError
+from fedpac.models.dense import DenseNetwork
+from fedpac.protections.spec import parse_protection
+from fedpac.results.kinds import Plan
+from fedpac.sections import Attacker, Metric, Seeds
+from fedpac.training.client import Client
+from fedpac.training.federation import Setting
+from fedpac.training.tuning import LEARNING_RATE_RANGE, usual_learning_rate
+
+PlanSource: TypeAlias = Plan | str | PathLike[str]
+
+_MOST_CLIENTS = 10_000
+_MOST_ROUNDS = 100_000
+_MOST_TRIALS = 1_000_000
+_LARGEST_SEED = 2**63 - 1
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """The arguments that fix a setting, as the caller gave them. None means not given."""
+
+    samples: int | None
+    protection: str | None
+    model: str | None
+    clients: int | None
+    rounds: int | None
+    learning_rate: float | None
+    metric: str | None
+    delta: float | None
+
+    @classmethod
+    def of(cls, plan: Plan) -> "Wishes":
+        training = plan.training
+        return cls(
+            plan.samples_per_client,
+            plan.protection,
+            training.model,
+            training.clients,
+            training.rounds,
+            training.learning_rate,
+            plan.utility_loss.metric,
+            plan.dp.delta,
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    """Checked input. Its learning rate is only a start when `tune_rate` is set."""
+
+    dataset: Dataset
+    data: Development
+    test: Records
+    setting: Setting
+    tune_rate: bool
+    metric: Metric
+    delta: float
+    seeds: Seeds
+    plan: Plan | None
+
+
+def _given(value: object, default: object) -> object:
+    return default if value is None else value
+
+
+def _certified_plan(source: PlanSource, wishes: Wishes) -> Plan:
+    if clashes := [name for name, value in vars(wishes).items() if value is not None]:
+        raise InputError(f"A plan fixes the whole setting. Leave out {' and '.join(clashes)}, or the plan.")
+    plan = source if isinstance(source, Plan) else Plan.load(checks.path("plan", source))
+    if plan.status != "certified":
+        raise InputError(f"The plan's status is {plan.status}, so it has no setting to run. Follow its advice first.")
+    return plan
+
+
+def check_recipe(dataset: Dataset, wishes: Wishes, seed: int, source: PlanSource | None = None) -> Recipe:
+    seed = checks.whole("seed", seed, 0, _LARGEST_SEED)
+    plan = None if source is None else _certified_plan(source, wishes)
+    wishes = Wishes.of(plan) if plan else wishes
+    if missing := [name for name in ("samples", "protection") if getattr(wishes, name) is None]:
+        raise InputError(f"The setting lacks {' and '.join(missing)}. Give samples and a protection, or a plan.")
+    # A plan keeps its split. Another one would test on records that the plan was tuned on.
+    seeds = Seeds(split=plan.seeds.split if plan else seed, trials=seed)
+    data, test = split(dataset, seeds.split, plan.encoding if plan else None)
+    clients = checks.whole("clients", _given(wishes.clients, defaults.CLIENTS), 1, _MOST_CLIENTS)
+    samples = checks.whole("samples", wishes.samples, 1, 10**12)
+    if clients * samples > len(data.pool):
+        most = len(data.pool) // clients
+        raise InputError(
+            f"{clients} clients with {samples} samples each need {clients * samples} records, but the pool of "
+            f"{dataset.name} holds {len(data.pool)}. Use {f'at most {most} samples, or ' if most else ''}fewer clients."
+        )
+    network = DenseNetwork.parse(_given(wishes.model, defaults.MODEL), data.width, data.classes)
+    client = Client(network, parse_protection(wishes.protection), samples)
+    rounds = checks.whole("rounds", _given(wishes.rounds, defaults.ROUNDS), 1, _MOST_ROUNDS)
+    rate = _given(wishes.learning_rate, usual_learning_rate(client.protection))
+    return Recipe(
+        dataset=dataset,
+        data=data,
+        test=test,
+        setting=Setting(client, clients, rounds, checks.within("learning_rate", rate, *LEARNING_RATE_RANGE)),
+        tune_rate=wishes.learning_rate is None,
+        metric=cast(Metric, checks.choice("metric", _given(wishes.metric, defaults.METRIC), get_args(Metric))),
+        delta=checks.fraction("delta", _given(wishes.delta, defaults.DELTA)),
+        seeds=seeds,
+        plan=plan,
+    )
+
+
+def check_attackers(attacker: object) -> tuple[Attacker, ...]:
+    both: tuple[Attacker, ...] = get_args(Attacker)
+    name = checks.choice("attacker", attacker, ("both", *both))
+    return tuple(each for each in both if name in ("both", each))
+
+
+def check_trials(trials: object) -> int | None:
+    return None if trials is None else checks.whole("trials", trials, 1, _MOST_TRIALS)
+
+
+def check_confidence(confidence: object) -> float:
+    return checks.within("confidence", confidence, 0.5, 0.999999)

@@ -1,0 +1,76 @@
+"""`fedpac.train`."""
+
+import json
+from os import PathLike
+
+import safetensors.torch
+
+from fedpac import defaults
+from fedpac.api.job import start_job
+from fedpac.api.recipe import PlanSource, Recipe, Wishes, check_recipe
+from fedpac.data.loading import Source, load
+from fedpac.data.split import Records
+from fedpac.models.factors import Parameters
+from fedpac.randomness import TrialStreams
+from fedpac.results import assumptions
+from fedpac.results.kinds import TrainingRun
+from fedpac.results.storage import FORMAT
+from fedpac.training.evaluation import constant_mistakes, error_rates, mistakes
+from fedpac.training.federation import checked_rounds, draw_clients
+
+
+def _model_file(recipe: Recipe, weights: Parameters) -> bytes:
+    """The weights, with all that it takes to apply them to raw records."""
+    network = recipe.setting.client.network
+    about = {"format": FORMAT, "model": network.spec, "encoding": recipe.data.encoding.model_dump()}
+    return safetensors.torch.save(network.state_dict(weights), {"fedpac": json.dumps(about)})
+
+
+def train(
+    data: Source,
+    *,
+    samples: int | None = None,
+    protection: str | None = None,
+    plan: PlanSource | None = None,
+    delta: float | None = None,
+    metric: str | None = None,
+    model: str | None = None,
+    clients: int | None = None,
+    rounds: int | None = None,
+    learning_rate: float | None = None,
+    seed: int = defaults.SEED,
+    device: str = defaults.DEVICE,
+    out: str | PathLike[str] | None = None,
+    quiet: bool = False,
+) -> TrainingRun:
+    """Simulate the federation once. Give `samples` and `protection`, or a `plan`, as for `audit`."""
+    wishes = Wishes(samples, protection, model, clients, rounds, learning_rate, metric, delta)
+    recipe = check_recipe(load(data), wishes, seed, plan)
+    pool, test = recipe.data.pool, recipe.test
+
+    def error(weights: Parameters, records: Records) -> float:
+        wrong = mistakes(recipe.setting.client.network, weights, records)
+        return float(error_rates(wrong, records.labels, recipe.metric)[0])
+
+    with start_job(recipe, device, out, quiet) as job:
+        setting, engine = job.tuned_setting(), job.bench.engine
+        engine.require_memory(setting.round_floats)
+        engine.progress.stage("Training")
+        engine.progress.expect(setting.rounds)
+        streams = TrialStreams(job.seed("train"), [0], engine.device)
+        curve = []
+        for step in checked_rounds(setting, pool, draw_clients(setting, pool, streams), streams):
+            curve.append(error(step.after, recipe.data.auxiliary))
+            engine.progress.advance(1)
+        result = job.result(
+            TrainingRun,
+            setting,
+            samples_per_client=setting.client.samples,
+            metric=recipe.metric,
+            test_error=error(step.after, test),
+            constant_error=float(error_rates(constant_mistakes(pool, test), test.labels, recipe.metric)),
+            auxiliary_errors=tuple(curve),
+            assumptions=assumptions.for_training(job.privacy(setting).epsilon is not None),
+        )
+        result._model = _model_file(recipe, step.after)
+        return job.deliver(result)

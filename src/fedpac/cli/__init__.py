@@ -1,0 +1,33 @@
+"""The `fedpac` command. It imports torch only once a command runs."""
+
+import re
+import sys
+from collections.abc import Sequence
+
+from cyclopts import CycloptsError
+
+from fedpac.cli.commands import app
+from fedpac.errors import FedPACError, InputError
+
+BAD_INPUT = 2
+FAILED = 1
+
+
+def _fail(message: object, status: int) -> int:
+    # An error that starts with a Python keyword's name is about the flag of that name.
+    text = re.sub(r"^[a-z]+(_[a-z]+)+\b", lambda name: "--" + name[0].replace("_", "-"), str(message))
+    print(f"fedpac: {text}", file=sys.stderr)
+    return status
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        return app(arguments, exit_on_error=False, print_error=False) or 0
+    except (CycloptsError, InputError) as error:
+        return _fail(error, BAD_INPUT)
+    except FedPACError as error:
+        return _fail(error, FAILED)
+    except MemoryError:
+        return _fail("Out of memory. Use a smaller model, fewer rounds or fewer samples.", FAILED)
+    except KeyboardInterrupt:
+        return _fail("Interrupted.", FAILED)

@@ -1,0 +1,75 @@
+"""The commands: thin calls of the Python functions."""
+
+import sys
+from pathlib import Path
+
+from cyclopts import App, Parameter
+
+import fedpac
+from fedpac import defaults
+from fedpac.cli.flags import Caps, Data, Evidence, Running, Setting, Training
+
+NOT_CONFIRMED = 3
+
+app = App(
+    name="fedpac",
+    help="Find and certify how many records and how much protection federated training needs.",
+    version=fedpac.__version__,
+    help_format="plaintext",
+    default_parameter=Parameter(negative=(), show_default=False),
+    result_action="return_value",
+)
+
+
+def _run(command: str, data: str, running: Running | None, *groups: object) -> int:
+    running = running or Running()
+    flags = {name: value for group in (running, *groups) if group for name, value in vars(group).items()}
+    keywords = {name: value for name, value in flags.items() if value is not None and name != "json"}
+    out = keywords.setdefault("out", str(Path(defaults.OUT, command)))
+    result = getattr(fedpac, command)(data, **keywords)
+    if running.json:
+        sys.stdout.write(result.to_json())
+    else:
+        print(f"{result}\n\nThe report is {Path(out, 'report.html')}, beside {command}.json.")
+    return NOT_CONFIRMED if result.status in ("not_certified", "exceeded", "inconclusive") else 0
+
+
+@app.command(sort_key=1)
+def plan(
+    data: Data,
+    /,
+    *,
+    caps: Caps | None = None,
+    evidence: Evidence | None = None,
+    training: Training | None = None,
+    running: Running | None = None,
+) -> int:
+    """Find and certify the fewest records per client, with their protection, that meet the caps."""
+    return _run("plan", data, running, caps, evidence, training)
+
+
+@app.command(sort_key=2)
+def audit(
+    data: Data,
+    /,
+    *,
+    setting: Setting | None = None,
+    evidence: Evidence | None = None,
+    training: Training | None = None,
+    running: Running | None = None,
+) -> int:
+    """Attack and measure one setting, or check a plan against its caps."""
+    return _run("audit", data, running, setting, evidence, training)
+
+
+@app.command(sort_key=3)
+def train(
+    data: Data,
+    /,
+    *,
+    setting: Setting | None = None,
+    training: Training | None = None,
+    running: Running | None = None,
+) -> int:
+    """Simulate the federation once, and save its model."""
+    return _run("train", data, running, setting, training)

@@ -1,0 +1,82 @@
+"""The flags that several commands share. Each field is a keyword of the Python function."""
+
+from dataclasses import dataclass
+from typing import Annotated, TypeAlias
+
+from cyclopts import Group, Parameter
+
+from fedpac import defaults
+
+CAPS = Group("Caps", sort_key=1)
+SETTING = Group("Setting", sort_key=1)
+_EVIDENCE = Group("Evidence", sort_key=2)
+_TRAINING = Group("Training", sort_key=3)
+_RUNNING = Group("Running and output", sort_key=4)
+
+Data: TypeAlias = Annotated[str, Parameter(help="A built-in data set: digits, breast-cancer or wine.")]
+
+
+def _flag(group: Group, text: str, default: object = None) -> Parameter:
+    return Parameter(group=group, help=text if default is None else f"{text} Default: {default}.")
+
+
+@Parameter(name="*")
+@dataclass(frozen=True)
+class Caps:
+    max_leakage: Annotated[
+        float | None,
+        _flag(CAPS, "The share of a blind guess's error that an attack may remove.", defaults.MAX_LEAKAGE),
+    ] = None
+    max_utility_loss: Annotated[
+        float | None,
+        _flag(CAPS, "The extra error allowed.", "a quarter of the lead over a constant guess, at most 0.1"),
+    ] = None
+    max_epsilon: Annotated[float | None, _flag(CAPS, "An optional cap on epsilon, for zeroing one record.")] = None
+    protections: Annotated[str | None, _flag(CAPS, "The family to search.", defaults.PROTECTIONS)] = None
+
+
+@Parameter(name="*")
+@dataclass(frozen=True)
+class Setting:
+    samples: Annotated[int | None, _flag(SETTING, "Records per client.")] = None
+    protection: Annotated[str | None, _flag(SETTING, "none, or gaussian:clip=1,multiplier=2.5.")] = None
+    plan: Annotated[
+        str | None, _flag(SETTING, "A certified plan.json, in place of the setting and training flags.")
+    ] = None
+
+
+@Parameter(name="*")
+@dataclass(frozen=True)
+class Evidence:
+    confidence: Annotated[float | None, _flag(_EVIDENCE, "Of every bound.", defaults.CONFIDENCE)] = None
+    trials: Annotated[
+        int | None,
+        _flag(
+            _EVIDENCE,
+            "Attacked training runs.",
+            f"what a plan's margin needs, or else {defaults.AUDIT_TRIALS}",
+        ),
+    ] = None
+    attacker: Annotated[str | None, _flag(_EVIDENCE, "both, server or informed.", defaults.ATTACKER)] = None
+    show_records: Annotated[bool, _flag(_RUNNING, "Show your own records in the report.")] = False
+
+
+@Parameter(name="*")
+@dataclass(frozen=True)
+class Training:
+    model: Annotated[str | None, _flag(_TRAINING, "linear, or mlp:H,H with hidden sizes.", defaults.MODEL)] = None
+    clients: Annotated[int | None, _flag(_TRAINING, "Sites in the federation.", defaults.CLIENTS)] = None
+    rounds: Annotated[int | None, _flag(_TRAINING, "Uploads per site.", defaults.ROUNDS)] = None
+    learning_rate: Annotated[float | None, _flag(_TRAINING, "The server's step size.", "tuned")] = None
+    metric: Annotated[str | None, _flag(_TRAINING, "error or balanced-error.", defaults.METRIC)] = None
+    delta: Annotated[float | None, _flag(_TRAINING, "The delta at which epsilon is given.", defaults.DELTA)] = None
+
+
+@Parameter(name="*")
+@dataclass(frozen=True)
+class Running:
+    seed: Annotated[int | None, _flag(_RUNNING, "The same seed gives the same result.", defaults.SEED)] = None
+    device: Annotated[str | None, _flag(_RUNNING, "auto, cpu or cuda.", defaults.DEVICE)] = None
+    out: Annotated[str | None, _flag(_RUNNING, "The folder for the files.", f"{defaults.OUT}/COMMAND")] = None
+    json: Annotated[bool, _flag(_RUNNING, "Print the result alone, as JSON.")] = False
+    quiet: Annotated[bool, _flag(_RUNNING, "Show no progress.")] = False

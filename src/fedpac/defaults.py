@@ -1,0 +1,15 @@
+"""The defaults that the command and the Python functions share."""
+
+MAX_LEAKAGE = 0.15
+DELTA = 1e-5
+CONFIDENCE = 0.95
+METRIC = "error"
+ATTACKER = "both"
+PROTECTIONS = "gaussian"
+AUDIT_TRIALS = 64
+MODEL = "mlp:32"
+CLIENTS = 4
+ROUNDS = 30
+SEED = 0
+DEVICE = "auto"
+OUT = "fedpac-out"

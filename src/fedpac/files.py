@@ -1,0 +1,41 @@
+"""Write files so that a failure leaves the earlier ones whole."""
+
+import os
+import secrets
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from fedpac.errors import FedPACError, InputError
+
+
+def prepare_folder(folder: Path) -> None:
+    """Create the folder and try writing to it, so that a long job does not fail at its very end."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except (OSError, ValueError) as error:
+        reason = "it is not a folder" if isinstance(error, FileExistsError) else getattr(error, "strerror", error)
+        raise InputError(f"Cannot write to {str(folder)!r}: {reason}.") from None
+
+
+def write_together(folder: Path, contents: Mapping[str, bytes]) -> None:
+    """Replace no file until all are on disk: a new result must not sit beside an old report."""
+    prepare_folder(folder)
+    for name in contents:
+        if (folder / name).is_dir():
+            raise InputError(f"Cannot write {str(folder / name)!r}: a folder has that name.")
+    drafts = {name: folder / f".{name}.{secrets.token_hex(4)}.tmp" for name in contents}
+    try:
+        for name, draft in drafts.items():
+            with draft.open("xb") as file:
+                file.write(contents[name])
+                file.flush()
+                os.fsync(file.fileno())
+        for name, draft in drafts.items():
+            draft.replace(folder / name)
+    except OSError as error:
+        raise FedPACError(f"Cannot write to {str(folder)!r}: {error.strerror}.") from None
+    finally:
+        for draft in drafts.values():
+            draft.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""A result in plain words, and as one HTML page."""

@@ -1,0 +1,109 @@
+"""The geometry of the report's charts. The templates turn it into HTML and SVG."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fedpac.results.kinds import Measured, Plan
+from fedpac.sections import ClassLeakage, MapPoint, TrialBound, UtilityLoss
+
+_HEADROOM = 1.15
+
+
+@dataclass(frozen=True)
+class Bar:
+    """A mean and its bound on a scale. Positions are percentages of the track."""
+
+    name: str
+    mean: float | None
+    upper: float
+    cap: float | None
+    scale: float
+    count: str
+
+    def at(self, value: float) -> float:
+        return round(100 * min(max(value / self.scale, 0.0), 1.0), 2)
+
+    @property
+    def is_over(self) -> bool:
+        return self.cap is not None and self.upper > self.cap
+
+
+def _leakage_bars(result: Measured, bounds: Sequence[tuple[str, TrialBound | ClassLeakage]]) -> list[Bar]:
+    """Without a cap the scale is the whole range, so that the picture's size means something."""
+    cap = result.caps.max_leakage if result.caps else None
+    scale = min(_HEADROOM * max(cap, result.leakage.upper), 1.0) if cap else 1.0
+    return [Bar(name, each.mean, each.upper, cap, scale, f"{each.trials} trials") for name, each in bounds]
+
+
+def attacker_bars(result: Measured) -> list[Bar]:
+    names = {"server": "Leakage to the server", "informed": "Leakage to an informed attacker, worst class"}
+    return _leakage_bars(result, [(names[name], each) for name, each in result.leakage.attackers.items()])
+
+
+def class_bars(result: Measured) -> list[Bar]:
+    by_class = result.leakage.informed.by_class if result.leakage.informed else {}
+    return _leakage_bars(result, [(f"Class {name}", each) for name, each in by_class.items()])
+
+
+def utility_bar(loss: UtilityLoss, cap: float | None) -> Bar:
+    """Without a cap the scale ends where the model is no better than a constant guess."""
+    useless = loss.constant_error - loss.reference_error
+    scale = _HEADROOM * max(cap or useless, loss.upper, 0.01)
+    return Bar(
+        f"Utility loss, in {loss.metric.replace('-', ' ')}",
+        loss.mean,
+        loss.upper,
+        cap,
+        scale,
+        f"{loss.runs} runs",
+    )
+
+
+@dataclass(frozen=True)
+class Cell:
+    value: float | None
+    shade: str
+    is_plan: bool
+
+
+@dataclass(frozen=True)
+class Heatmap:
+    title: str
+    cap: float
+    samples: list[int]
+    rows: list[tuple[float, list[Cell]]]  # The most noise first.
+
+
+def _shade(value: float | None, cap: float) -> str:
+    if value is None:
+        return "unknown"
+    return ("low", "near", "over", "far")[sum(value > share * cap for share in (0.6, 1.0, 1.6))]
+
+
+def heatmaps(plan: Plan) -> list[Heatmap]:
+    samples = sorted({point.samples for point in plan.map})
+    multipliers = sorted({point.multiplier for point in plan.map}, reverse=True)
+    points = {(point.multiplier, point.samples): point for point in plan.map}
+
+    def cell(point: MapPoint | None, field: str, cap: float) -> Cell:
+        value = getattr(point, field) if point else None
+        return Cell(value, _shade(value, cap), point is not None and point.is_reported)
+
+    return [
+        Heatmap(
+            title,
+            cap,
+            samples,
+            [(z, [cell(points.get((z, m)), field, cap) for m in samples]) for z in multipliers],
+        )
+        for title, field, cap in (
+            ("Mean leakage", "leakage", plan.caps.max_leakage),
+            ("Bound on utility loss", "utility_upper", plan.caps.max_utility_loss),
+        )
+    ]
+
+
+def curve_points(errors: Sequence[float]) -> str:
+    """A polyline in a box 100 wide and 100 high, whose top is an error of 1."""
+    line = list(errors) * 2 if len(errors) == 1 else errors
+    return " ".join(f"{100 * index / (len(line) - 1):.2f},{100 * (1 - error):.2f}" for index, error in enumerate(line))

@@ -1,0 +1,39 @@
+"""Render a result as one HTML page, with escaping on and nothing to fetch."""
+
+from functools import cache
+
+import jinja2
+
+from fedpac import sections
+from fedpac.report import charts, numbers, pictures
+from fedpac.report.verdict import guarantee, setting_rows, verdict
+from fedpac.results.kinds import Measured, Result
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("fedpac.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(estimate=numbers.estimate, bound=numbers.bound, percent=numbers.percent)
+    environment.globals.update(charts=charts, pictures=pictures, sections=sections)
+    return environment
+
+
+def render(result: Result) -> str:
+    examples = result._examples if isinstance(result, Measured) else ()
+    return (
+        _environment()
+        .get_template("train.html" if result.kind == "train" else "measured.html")
+        .render(
+            result=result,
+            verdict=verdict(result),
+            guarantee=guarantee(result.dp),
+            setting=setting_rows(result),
+            galleries=[pictures.gallery(each, result.encoding) for each in examples],
+        )
+    )

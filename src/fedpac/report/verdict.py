@@ -1,0 +1,168 @@
+"""The verdict in plain words. The terminal and the page say the same thing."""
+
+import textwrap
+from dataclasses import dataclass
+from typing import Literal
+
+from fedpac.report import numbers
+from fedpac.report.numbers import per_hundred, percent
+from fedpac.results.kinds import Audit, Measured, Plan, Result, TrainingRun
+from fedpac.sections import GOOD_RUN_SHARE, Caps, DifferentialPrivacy
+
+_WEAK_EPSILON = 3.0
+_PLAINLY_LEAKY = 0.3
+_WIDTH = 100
+
+
+@dataclass(frozen=True)
+class Verdict:
+    title: str
+    tone: Literal["good", "bad", "neutral"]  # Only a certificate, or a plan that holds, is ever good.
+    sentence: str
+
+
+def _sites(result: Result) -> str:
+    clients = result.training.clients
+    return f"{result.samples_per_client:,} records at {f'each of {clients} sites' if clients > 1 else 'the one site'}"
+
+
+def _promise(result: Measured, caps: Caps) -> str:
+    attacks = "the attacks that were run get" if result.leakage.informed else "the server's attack alone gets"
+    return (
+        f"With {_sites(result)} and the planned noise, {attacks} on average at most "
+        f"{per_hundred(caps.max_leakage)}% closer to a record than a blind guess does, and at least "
+        f"{10 * GOOD_RUN_SHARE:g} in 10 trained models make at most {per_hundred(caps.max_utility_loss)} more errors "
+        f"per 100 cases than unprotected training. This holds with {per_hundred(result.confidence)}% confidence."
+    )
+
+
+def _finding(result: Measured) -> str:
+    return (
+        f"With {_sites(result)}, the strongest attack got on average {percent(result.leakage.mean)} closer to a "
+        f"record than a blind guess does, where 100% is an exact copy. The model made "
+        f"{100 * abs(result.utility_loss.mean):.1f} {'more' if result.utility_loss.mean >= 0 else 'fewer'} errors "
+        "per 100 cases than unprotected training on all the records."
+    )
+
+
+def _open_questions(result: Measured, caps: Caps) -> str:
+    unmet = {
+        "leakage": result.leakage.upper > caps.max_leakage,
+        "utility": not result.utility_loss.meets(caps.max_utility_loss),
+        "epsilon": not caps.allows(result.dp.epsilon),
+    }
+    names = [name for name, is_unmet in unmet.items() if is_unmet]
+    return f"{' and '.join(names)} cap{'s' if len(names) > 1 else ''}"
+
+
+_ATTACKS_FAILED = (
+    "The attacks failed even on unprotected uploads, so their failure here is no evidence of privacy. "
+    "Do not treat this setting as safe."
+)
+
+
+def _of_plan(plan: Plan) -> Verdict:
+    if plan.status == "certified":
+        return Verdict("Certified", "good", _promise(plan, plan.caps))
+    if plan.status == "inconclusive":
+        return Verdict("Inconclusive", "bad", _ATTACKS_FAILED)
+    return Verdict(
+        "Not certified",
+        "bad",
+        f"No setting was shown to keep leakage under {per_hundred(plan.caps.max_leakage)}% while costing at most "
+        f"{per_hundred(plan.caps.max_utility_loss)} more errors per 100 cases. That does not make it impossible. "
+        "The figures below are those of the most promising setting, which is not a plan to run.",
+    )
+
+
+def _of_audit(audit: Audit) -> Verdict:
+    if audit.status == "exceeded" and audit.caps:
+        broken = f"The plan does not meet its {_open_questions(audit, audit.caps)} here. "
+        return Verdict("Exceeded", "bad", broken + _finding(audit))
+    if not audit.leakage.control.passed:
+        return Verdict("Inconclusive", "bad", _ATTACKS_FAILED)
+    if audit.caps is None:
+        tone: Literal["bad", "neutral"] = "bad" if audit.leakage.mean >= _PLAINLY_LEAKY else "neutral"
+        return Verdict("Measured, not certified", tone, _finding(audit))
+    if audit.status == "holds":
+        return Verdict("The plan holds", "good", _promise(audit, audit.caps))
+    unsure = f"These trials neither confirm nor refute the plan's {_open_questions(audit, audit.caps)}. "
+    return Verdict("Inconclusive", "bad", unsure + _finding(audit))
+
+
+def _of_training(run: TrainingRun) -> Verdict:
+    return Verdict(
+        "Trained, not attacked",
+        "neutral",
+        f"With {_sites(run)}, one simulated run reached a test {run.metric.replace('-', ' ')} of "
+        f"{percent(run.test_error)}. Always guessing the commonest class has {percent(run.constant_error)}.",
+    )
+
+
+def verdict(result: Result) -> Verdict:
+    if isinstance(result, Plan):
+        return _of_plan(result)
+    if isinstance(result, Audit):
+        return _of_audit(result)
+    if isinstance(result, TrainingRun):
+        return _of_training(result)
+    raise TypeError(f"No verdict is defined for {type(result).__name__}.")
+
+
+def guarantee(dp: DifferentialPrivacy) -> str:
+    """Differential privacy stands beside the measured leakage, and is never mixed with it."""
+    if dp.epsilon is None:
+        return "There is no differential privacy guarantee: nothing limits what a stronger attacker could learn."
+    sentence = (
+        f"Against every possible attacker, one {dp.unit} has differential privacy with "
+        f"epsilon = {numbers.epsilon(dp.epsilon)} at delta = {dp.delta:g}."
+    )
+    if dp.epsilon > _WEAK_EPSILON:
+        sentence += " An epsilon this large does not hide who took part, or their labels."
+    return sentence
+
+
+def setting_rows(result: Result) -> list[tuple[str, str]]:
+    training = result.training
+    samples = result.sites[0].samples if isinstance(result, Measured) else result.samples_per_client
+    rows = [("records per client", f"{samples:,}"), ("protection", result.protection)]
+    if result.dp.noise_deviation:
+        rows.append(("noise", f"deviation {result.dp.noise_deviation:.3g} on each uploaded value"))
+    recipe = f"{training.clients} clients, {training.rounds} rounds, learning rate {training.learning_rate:g}"
+    return [*rows, ("training", f"{training.model}, {recipe}")]
+
+
+def _figure_rows(result: Measured) -> list[tuple[str, str]]:
+    def figure(mean: float, upper: float, cap: float | None, extra: str) -> str:
+        against = "" if cap is None else f", cap {cap:g}"
+        return f"mean {numbers.estimate(mean)}, bound {numbers.bound(upper)}{against} ({extra})"
+
+    caps, loss, rows = result.caps, result.utility_loss, []
+    for name, each in result.leakage.attackers.items():
+        extra = f"{each.trials} trials{', worst class' if name == 'informed' else ''}"
+        rows.append((f"leakage, {name}", figure(each.mean, each.upper, caps.max_leakage if caps else None, extra)))
+    cap = caps.max_utility_loss if caps else None
+    return [*rows, ("utility loss", figure(loss.mean, loss.upper, cap, f"{loss.runs} runs"))]
+
+
+def as_text(result: Result) -> str:
+    said = verdict(result)
+    rows = setting_rows(result) + (_figure_rows(result) if isinstance(result, Measured) else [])
+    limits = result.assumptions[0] if isinstance(result, TrainingRun) else _limits(result)
+    blocks = [
+        textwrap.fill(f"{said.title}. {said.sentence}", _WIDTH),
+        "\n".join(f"  {name:<20}{value}" for name, value in rows),
+        textwrap.fill(f"{guarantee(result.dp)} {limits}", _WIDTH),
+    ]
+    if isinstance(result, Plan) and result.advice:
+        wrap = textwrap.TextWrapper(_WIDTH, "- ", "  ", break_on_hyphens=False)
+        blocks.append("\n".join(wrap.fill(line) for line in result.advice))
+    return "\n\n".join(blocks)
+
+
+def _limits(result: Result) -> str:
+    alone = isinstance(result, Measured) and not result.leakage.informed
+    return (
+        f"The leakage figure covers the rebuilding of features by {'the server alone' if alone else 'these attackers'}, "
+        "on this data and recipe. It does not cover labels or membership, and a stronger attacker may do better."
+    )

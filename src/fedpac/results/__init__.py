@@ -1,0 +1,1 @@
+"""What `plan`, `audit` and `train` return: frozen objects that save, load and explain themselves."""

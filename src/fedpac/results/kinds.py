@@ -1,0 +1,151 @@
+"""The three results. Their fields are the keys of their JSON files, which `docs/files.md` explains."""
+
+from html import escape
+from os import PathLike
+from typing import Literal, Self
+
+from pydantic import PositiveInt, PrivateAttr, model_validator
+
+from fedpac import checks
+from fedpac.data.encoding import Encoding
+from fedpac.examples import Examples
+from fedpac.files import write_together
+from fedpac.results.storage import read_result
+from fedpac.sections import (
+    Candidate,
+    Cap,
+    Caps,
+    Cost,
+    DifferentialPrivacy,
+    Leakage,
+    MapPoint,
+    Metric,
+    Scope,
+    Section,
+    Seeds,
+    Share,
+    Site,
+    Training,
+    UtilityLoss,
+)
+
+
+class Result(Section):
+    format: Literal[1] = 1
+    kind: str
+    status: str
+    samples_per_client: PositiveInt | None
+    protection: str
+    training: Training
+    dp: DifferentialPrivacy
+    cost: Cost
+    assumptions: tuple[str, ...]
+    notices: tuple[str, ...]
+    scope: Scope
+    seeds: Seeds
+    versions: dict[str, str]
+    encoding: Encoding
+
+    @classmethod
+    def load(cls, path: str | PathLike[str]) -> Self:
+        """Read a saved result, given its JSON file or the folder that holds it."""
+        return read_result(checks.path("path", path), cls, cls.model_fields["kind"].default)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write all of the result's files into a folder, or its JSON alone to a path that ends in `.json`."""
+        target = checks.path("path", path)
+        if target.suffix.lower() == ".json":
+            write_together(target.parent, {target.name: self.to_json().encode()})
+        else:
+            write_together(target, self._files())
+
+    def to_json(self) -> str:
+        return self.model_dump_json(indent=2) + "\n"
+
+    def to_html(self) -> str:
+        """The report: one page that needs no network."""
+        from fedpac.report.page import render
+
+        return render(self)
+
+    def _files(self) -> dict[str, bytes]:
+        return {f"{self.kind}.json": self.to_json().encode(), "report.html": self.to_html().encode()}
+
+    def __str__(self) -> str:
+        from fedpac.report.verdict import as_text
+
+        return as_text(self)
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        # A frame keeps the report's styles and the notebook's apart.
+        return f'<iframe sandbox srcdoc="{escape(self.to_html())}" style="width:100%;height:48rem;border:0"></iframe>'
+
+    def __eq__(self, other: object) -> bool:
+        """Pictures and weights stay in memory, so a result equals its own saved copy."""
+        return isinstance(other, Result) and self.model_dump() == other.model_dump()
+
+
+class Measured(Result):
+    """A setting that was attacked."""
+
+    confidence: Cap
+    caps: Caps | None
+    leakage: Leakage
+    utility_loss: UtilityLoss
+    sites: tuple[Site, ...]
+
+    _examples: tuple[Examples, ...] = PrivateAttr(default=())
+
+    @model_validator(mode="after")
+    def _was_attacked(self) -> Self:
+        if not self.sites or not self.leakage.attackers:
+            raise ValueError("there must be a site and an attacker")
+        return self
+
+
+class Plan(Measured):
+    """What `fedpac.plan` returns. Unless it is certified, its figures are those of a setting that failed."""
+
+    kind: Literal["plan"] = "plan"
+    status: Literal["certified", "not_certified", "inconclusive"]
+    caps: Caps
+    advice: tuple[str, ...]
+    candidates: tuple[Candidate, ...]
+    map: tuple[MapPoint, ...]
+
+    @model_validator(mode="after")
+    def _status_matches_the_figures(self) -> Self:
+        if (self.status == "certified") != (self.samples_per_client is not None):
+            raise ValueError("samples_per_client must be set exactly when the status is certified")
+        within_caps = self.leakage.upper <= self.caps.max_leakage and self.caps.allows(self.dp.epsilon)
+        within_caps &= self.utility_loss.meets(self.caps.max_utility_loss) and self.leakage.control.passed
+        if self.status == "certified" and not within_caps:
+            raise ValueError("the status is certified, but the figures break a cap or the control failed")
+        return self
+
+
+class Audit(Measured):
+    """What `fedpac.audit` returns. It has caps only when it checked a plan."""
+
+    kind: Literal["audit"] = "audit"
+    status: Literal["measured", "holds", "exceeded", "inconclusive"]
+    samples_per_client: PositiveInt
+
+
+class TrainingRun(Result):
+    """What `fedpac.train` returns. Saving it to a folder also writes `model.safetensors`."""
+
+    kind: Literal["train"] = "train"
+    status: Literal["trained"] = "trained"
+    samples_per_client: PositiveInt
+    metric: Metric
+    test_error: Share
+    constant_error: Share
+    auxiliary_errors: tuple[Share, ...]
+
+    _model: bytes | None = PrivateAttr(default=None)
+
+    def _files(self) -> dict[str, bytes]:
+        return super()._files() | ({"model.safetensors": self._model} if self._model else {})
