@@ -23,7 +23,9 @@ _PLAN_TRIALS_FACTOR = 1.5  # A plan sits close to its caps, so fresh trials need
 def _planned_trials(plan: Plan | None, attacker: str | None, trials: int | None) -> dict[Attacker, int]:
     """By default, a plan is checked by the attackers that certified it."""
     earlier = {name: each.trials for name, each in plan.leakage.attackers.items()} if plan else {}
-    attackers = tuple(earlier) if earlier and attacker is None else check_attackers(attacker or defaults.ATTACKER)
+    attackers = (
+        (tuple(earlier) or check_attackers(defaults.ATTACKER)) if attacker is None else check_attackers(attacker)
+    )
     usual = {name: max(round(_PLAN_TRIALS_FACTOR * earlier.get(name, 0)), defaults.AUDIT_TRIALS) for name in attackers}
     return dict.fromkeys(attackers, trials) if trials else usual
 
@@ -61,6 +63,7 @@ def audit(
         confidence = recipe.plan.confidence if recipe.plan else defaults.CONFIDENCE
     caps = recipe.plan.caps if recipe.plan else None
     with start_job(recipe, device, out, quiet, check_confidence(confidence)) as job:
+        job.require_attack_memory()
         setting, pictures = job.tuned_setting(), show_records or recipe.dataset.public
         status, findings = audit_setting(
             job.bench, setting, job.reference(), recipe.test, planned, caps, job.seed("audit"), pictures

@@ -18,6 +18,8 @@ from fedpac.api.recipe import Recipe
 from fedpac.api.terminal import show_progress
 from fedpac.auditing.bench import Bench
 from fedpac.auditing.findings import Findings
+from fedpac.auditing.selection import core_suite
+from fedpac.auditing.staging import trial_floats
 from fedpac.engine import start_engine
 from fedpac.errors import InputError
 from fedpac.files import prepare_folder
@@ -46,6 +48,12 @@ class Job:
     def seed(self, command: str) -> Seed:
         """Each command has its own streams, so an audit never repeats the trials that certified a plan."""
         return Seed(self.recipe.seeds.trials).child(command)
+
+    def require_attack_memory(self) -> None:
+        """Refuse at once what the lightest attack could not hold, before time goes into training."""
+        setting = self.recipe.setting
+        lightest = core_suite(self.bench, setting, "informed", self.seed("memory"))
+        self.bench.engine.require_memory(trial_floats(self.bench, setting, lightest))
 
     def reference(self) -> Reference:
         """It belongs to the split, so a plan and its audits measure from the same one."""

@@ -8,10 +8,10 @@ from fedpac.api.recipe import Wishes, check_attackers, check_confidence, check_r
 from fedpac.data.loading import Source, load
 from fedpac.errors import InputError
 from fedpac.planning.goal import Goal, default_utility_cap
-from fedpac.planning.noise import round_up
 from fedpac.planning.planner import find_plan
 from fedpac.protections.gaussian import LARGEST_MULTIPLIER, multiplier_for
 from fedpac.results.kinds import Plan
+from fedpac.rounding import round_up
 from fedpac.sections import Caps
 
 _EPSILON_RANGE = (1e-6, 1e9)
@@ -69,6 +69,7 @@ def plan(
     recipe = check_recipe(load(data), Wishes(1, "none", model, clients, rounds, learning_rate, metric, delta), seed)
     least_multiplier = _least_multiplier(max_epsilon, recipe.setting.rounds, recipe.delta)
     with start_job(recipe, device, out, quiet, confidence) as job:
+        job.require_attack_memory()
         reference = job.reference()
         if max_utility_loss is None:
             max_utility_loss = default_utility_cap(job.bench, reference)

@@ -74,11 +74,6 @@ class Prior:
             ),
         )
 
-    @property
-    def most_replayed(self) -> int:
-        """The most auxiliary records that any attack replays at once."""
-        return max(_SMOOTHED_RECORDS, self.population[1].shape[2])
-
     def medians_for(self, labels: Tensor) -> Tensor:
         """Each record's class median, as [trial, 1, feature, record]."""
         return self.medians[labels].mT.contiguous()

@@ -12,7 +12,8 @@ from fedpac.attacks.auxiliary import AuxiliaryRecords
 from fedpac.attacks.blind import BlindGuess
 from fedpac.attacks.descent import Descent
 from fedpac.attacks.objectives import cosine, euclidean, likelihood, whitened
-from fedpac.attacks.view import View
+from fedpac.attacks.prior import Prior
+from fedpac.attacks.view import SIGNAL_RECORDS, View
 from fedpac.errors import AttackError
 from fedpac.sections import Attacker
 
@@ -35,17 +36,17 @@ _SHARED: dict[str, Member] = {
 
 SUITES: dict[Attacker, dict[str, Member]] = {
     "server": {
-        GAUSSIAN_PRIOR: Descent(likelihood, steps=24, doubt=(0.5, 0.15)),
+        GAUSSIAN_PRIOR: Descent(likelihood, steps=24, rate=0.35, doubt=(0.5, 0.15)),
         # Many records can match clean uploads and still be wrong. These two stop as if there were noise,
         # so that leakage does not fall when the noise does.
-        CAUTIOUS: Descent(likelihood, steps=24, doubt=(2.0, 2.0)),
+        CAUTIOUS: Descent(likelihood, steps=24, rate=0.35, doubt=(2.0, 2.0)),
         "whitened-cautious": Descent(whitened, steps=50, doubt=(0.5, 0.1)),
         WHITENED: Descent(whitened, steps=150, doubt=(0.3, 0.003)),
         "gaussian-prior-long": Descent(likelihood, steps=120, doubt=(0.3, 0.001)),
         **_SHARED,
     },
     "informed": {
-        GAUSSIAN_PRIOR: Descent(likelihood, steps=16, rate=0.6),
+        GAUSSIAN_PRIOR: Descent(likelihood, steps=24, rate=0.35),
         "gaussian-prior-long": Descent(likelihood, steps=80, doubt=(0.5, 0.001), prior_weight=1.0),
         "smoothed-auxiliary-records": AuxiliaryRecords(smoothed=True),
         CLOSED_FORM: closed_form.first_layer,
@@ -73,6 +74,16 @@ class Suite:
     members: tuple[str, ...]
     blind: BlindGuess
     classes: tuple[int, ...] = ()  # Those that the informed attacker goes after. Empty for all.
+
+    def most_replayed(self, prior: Prior) -> int:
+        """The most auxiliary records that any of the members replays at once."""
+        counts = [SIGNAL_RECORDS]
+        for member in (SUITES[self.attacker][name] for name in self.members):
+            if isinstance(member, Descent) and member.objective is whitened:
+                counts.append(prior.population[1].shape[2])
+            elif isinstance(member, AuxiliaryRecords) or (isinstance(member, Descent) and member.start):
+                counts += [len(candidates) for candidates in prior.records + prior.smoothed]
+        return max(counts)
 
     def attack(self, view: View) -> list[Tensor]:
         """Each member's reconstruction."""

@@ -10,6 +10,8 @@ from fedpac.attacks.prior import Prior
 from fedpac.models.factors import Factors, Parameters
 from fedpac.training.client import Client, Update
 
+SIGNAL_RECORDS = 64
+
 
 @dataclass(frozen=True, eq=False)
 class View:
@@ -36,7 +38,9 @@ class View:
         Assumed noise is set relative to it, so a clip or a count that only rescales changes nothing.
         """
         features, labels = self.prior.population
-        typical = self.replay_shared(features[..., :64], labels[..., :64]).squared_norms.mean(3, keepdim=True)
+        typical = self.replay_shared(features[..., :SIGNAL_RECORDS], labels[..., :SIGNAL_RECORDS]).squared_norms.mean(
+            3, keepdim=True
+        )
         # A round in which the model has nothing left to learn must not get an infinite weight.
         return typical.maximum(1e-6 * typical[:, :1]).clamp_min(1e-28)
 

@@ -87,7 +87,7 @@ def trial_floats(bench: Bench, setting: Setting, suite: Suite) -> int:
     if suite.attacker == "informed":
         attacked = min(samples, TARGETS_PER_CLASS * (len(suite.classes) or bench.data.classes))
     # Auxiliary records are replayed beside the attacked ones, but without their slopes.
-    replayed = max(samples, bench.prior.most_replayed)
+    replayed = max(samples, suite.most_replayed(bench.prior))
     per_round = (14 * attacked + 5 * replayed) * sum(network.widths[1:]) + 6 * network.parameter_count
     prior = attacked * bench.data.width * (bench.data.classes + 10)
     return setting.round_floats + setting.rounds * per_round + prior

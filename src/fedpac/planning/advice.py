@@ -3,16 +3,21 @@
 import math
 from collections.abc import Iterator, Sequence
 
+from fedpac import rounding
 from fedpac.auditing.bench import Bench
 from fedpac.auditing.findings import Findings
 from fedpac.data.split import POOL_SHARE, TEST_SHARE
 from fedpac.planning.goal import Goal, tightest_utility_cap
-from fedpac.planning.noise import AIM, gaussian_of, round_up
+from fedpac.planning.noise import AIM, gaussian_of
 from fedpac.sections import MapPoint
 
 _HEADROOM = 1.25  # A cap right at a measured bound would fail half of the time.
 _LOOSEST_USEFUL_CAP = 0.6
 _MOST_TEST_RECORDS = 1_000_000
+
+
+def _overshoot(upper: float, cap: float) -> str:
+    return f"{rounding.bound(upper)}, which is {rounding.bound(upper - cap)} over the cap of {cap:g}"
 
 
 def _failures(goal: Goal, findings: Findings) -> Iterator[str]:
@@ -22,18 +27,15 @@ def _failures(goal: Goal, findings: Findings) -> Iterator[str]:
         yield f"{loss.diverged_runs} of {loss.runs} runs diverged. Lower --learning-rate, or leave it to be tuned."
     elif loss.upper > caps.max_utility_loss:
         yield (
-            f"The utility cap failed: at {samples} records per client the bound on the loss is {loss.upper:.3f}, "
-            f"which is {loss.upper - caps.max_utility_loss:.3f} over the cap of {caps.max_utility_loss:g}."
+            f"The utility cap failed: at {samples} records per client the bound on the loss is "
+            f"{_overshoot(loss.upper, caps.max_utility_loss)}."
         )
     if not loss.beats_constant:
-        yield "The trained models are not shown to beat always guessing the commonest class, so no cap can pass."
+        yield "The trained models are not shown to beat always guessing the commonest class, which every plan must."
     if leakage.upper > caps.max_leakage:
-        yield (
-            f"The leakage cap failed: the bound is {leakage.upper:.3f}, which is "
-            f"{leakage.upper - caps.max_leakage:.3f} over the cap of {caps.max_leakage:g}."
-        )
+        yield f"The leakage cap failed: the bound is {_overshoot(leakage.upper, caps.max_leakage)}."
         if leakage.mean < caps.max_leakage:
-            yield f"The mean leakage, {leakage.mean:.3f}, is under the cap, so more than {leakage.trials} --trials may pass."
+            yield f"Its mean of {leakage.mean:.3f} is under the cap, so over {leakage.trials} --trials may pass."
     if leakage.server and leakage.server.upper > caps.max_leakage and 1.1 * leakage.server.floor > caps.max_leakage:
         yield (
             f"The server scores {leakage.server.floor:.3f} from knowing the population alone, and no noise removes "
@@ -41,7 +43,7 @@ def _failures(goal: Goal, findings: Findings) -> Iterator[str]:
         )
 
 
-def _reachable_caps(goal: Goal, findings: Findings, points: Sequence[MapPoint]) -> Iterator[str]:
+def _reachable_caps(bench: Bench, goal: Goal, findings: Findings, points: Sequence[MapPoint]) -> Iterator[str]:
     """The strictest workable pair of caps, and one that trades leakage for a clearly better model."""
     setting, caps, loss = findings.setting, goal.caps, findings.utility_loss
     multiplier, pairs = gaussian_of(setting).multiplier, []
@@ -49,14 +51,17 @@ def _reachable_caps(goal: Goal, findings: Findings, points: Sequence[MapPoint]) 
         held = findings.leakage.upper <= caps.max_leakage
         pairs.append((caps.max_leakage if held else findings.leakage.mean / AIM, loss.upper))
     most = max(point.samples for point in points)
+    tightest = tightest_utility_cap(bench, goal.test_records)  # The map's few records may flatter a model.
     for point in sorted(points, key=lambda point: -point.multiplier):
         allowed = goal.least_multiplier <= point.multiplier < multiplier
         if allowed and point.samples == most and point.beats_constant and point.leakage is not None:
-            pairs.append((point.leakage / AIM, point.utility_upper))
+            pairs.append((point.leakage / AIM, max(point.utility_upper, tightest)))
     offered: list[float] = []
     for leakage, utility in pairs:
-        leakage_cap = caps.max_leakage if leakage <= caps.max_leakage else round_up(leakage)
-        utility_cap = caps.max_utility_loss if utility <= caps.max_utility_loss else round_up(_HEADROOM * utility)
+        leakage_cap = caps.max_leakage if leakage <= caps.max_leakage else rounding.round_up(leakage)
+        utility_cap = (
+            caps.max_utility_loss if utility <= caps.max_utility_loss else rounding.round_up(_HEADROOM * utility)
+        )
         is_new = (leakage_cap, utility_cap) != (caps.max_leakage, caps.max_utility_loss)
         is_better = len(offered) < 2 and utility_cap < 0.8 * min(offered, default=math.inf)
         if is_new and is_better and max(leakage_cap, utility_cap) <= _LOOSEST_USEFUL_CAP:
@@ -79,13 +84,13 @@ def _more_records(bench: Bench, goal: Goal, findings: Findings, points: Sequence
     total = max(test_records / TEST_SHARE, samples * setting.clients / POOL_SHARE)
     if total > 1.1 * have:
         amount = "more than" if test_records >= _MOST_TEST_RECORDS or not good else "about"
-        yield f"For the caps as they are, bring {amount} {round_up(total):,.0f} records in all; there are {have:,}."
+        yield f"For the caps as they are, bring {amount} {rounding.round_up(total):,.0f} records in all; there are {have:,}."
     if not good:
         yield "Even little noise loses too much with this recipe. Try more --rounds, more --clients or another --model."
 
 
 def advise(bench: Bench, goal: Goal, findings: Findings, points: Sequence[MapPoint]) -> tuple[str, ...]:
-    advice = [*_failures(goal, findings), *_reachable_caps(goal, findings, points)]
+    advice = [*_failures(goal, findings), *_reachable_caps(bench, goal, findings, points)]
     advice += _more_records(bench, goal, findings, points)
     if goal.caps.max_epsilon and gaussian_of(findings.setting).multiplier == goal.least_multiplier:
         advice.append(f"The epsilon cap of {goal.caps.max_epsilon:g} sets the noise. A larger one would allow less.")

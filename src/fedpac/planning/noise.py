@@ -10,6 +10,7 @@ from fedpac.auditing.selection import contenders, pilot_trials
 from fedpac.auditing.trials import Trials, run_trials
 from fedpac.planning.goal import MOST_TRIALS, Goal
 from fedpac.protections.gaussian import Gaussian
+from fedpac.rounding import round_up
 from fedpac.seeds import Seed
 from fedpac.training.federation import Setting
 
@@ -21,11 +22,6 @@ _MOST_STEPS = 6
 _SPARE_TRIALS = {"server": 1.4, "informed": 2.0}  # The pilot's margin is itself an estimate.
 _FEWEST_TRIALS = 32
 _FIRST_LOOK = 24
-
-
-def round_up(value: float, digits: int = 2) -> float:
-    unit = 10.0 ** (math.floor(math.log10(value)) + 1 - digits)
-    return float(f"{math.ceil(value / unit - 1e-9) * unit:.{digits}g}")
 
 
 def gaussian_of(setting: Setting) -> Gaussian:

@@ -9,11 +9,12 @@ import numpy as np
 from fedpac.auditing.bench import Bench
 from fedpac.auditing.utility import compare
 from fedpac.planning.goal import Goal
+from fedpac.rounding import two_digits
 from fedpac.sections import UtilityLoss
 from fedpac.seeds import Seed
 from fedpac.training.federation import Setting
 from fedpac.training.reference import Reference
-from fedpac.training.tuning import tune_learning_rate, two_digits
+from fedpac.training.tuning import tune_learning_rate
 
 ROUGH_RUNS = 12
 _COUNT_STEP = 1.07

@@ -10,9 +10,10 @@ from fedpac.auditing.findings import Findings
 from fedpac.auditing.leakage import Evidence
 from fedpac.auditing.selection import contenders, core_suite
 from fedpac.errors import AttackError, DivergedError
-from fedpac.planning.noise import Probe, gaussian_of, round_up, with_multiplier
+from fedpac.planning.noise import Probe, gaussian_of, with_multiplier
 from fedpac.planning.samples import ROUGH_RUNS, Forecaster
 from fedpac.protections.gaussian import LARGEST_MULTIPLIER
+from fedpac.rounding import round_up
 from fedpac.sections import MapPoint
 from fedpac.seeds import Seed
 from fedpac.training.federation import Setting

@@ -70,6 +70,7 @@ class Cell:
 class Heatmap:
     title: str
     cap: float
+    is_bound: bool
     samples: list[int]
     rows: list[tuple[float, list[Cell]]]  # The most noise first.
 
@@ -85,21 +86,19 @@ def heatmaps(plan: Plan) -> list[Heatmap]:
     multipliers = sorted({point.multiplier for point in plan.map}, reverse=True)
     points = {(point.multiplier, point.samples): point for point in plan.map}
 
-    def cell(point: MapPoint | None, field: str, cap: float) -> Cell:
-        value = getattr(point, field) if point else None
-        return Cell(value, _shade(value, cap), point is not None and point.is_reported)
+    def heatmap(title: str, cap: float, is_bound: bool) -> Heatmap:
+        def cell(point: MapPoint | None) -> Cell:
+            value = None if point is None else point.utility_upper if is_bound else point.leakage
+            return Cell(value, _shade(value, cap), point is not None and point.is_reported)
+
+        rows = [
+            (multiplier, [cell(points.get((multiplier, count))) for count in samples]) for multiplier in multipliers
+        ]
+        return Heatmap(title, cap, is_bound, samples, rows)
 
     return [
-        Heatmap(
-            title,
-            cap,
-            samples,
-            [(z, [cell(points.get((z, m)), field, cap) for m in samples]) for z in multipliers],
-        )
-        for title, field, cap in (
-            ("Mean leakage", "leakage", plan.caps.max_leakage),
-            ("Bound on utility loss", "utility_upper", plan.caps.max_utility_loss),
-        )
+        heatmap("Mean leakage", plan.caps.max_leakage, is_bound=False),
+        heatmap("Bound on utility loss", plan.caps.max_utility_loss, is_bound=True),
     ]
 
 

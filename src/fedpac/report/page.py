@@ -4,8 +4,8 @@ from functools import cache
 
 import jinja2
 
-from fedpac import sections
-from fedpac.report import charts, numbers, pictures
+from fedpac import rounding, sections
+from fedpac.report import charts, pictures
 from fedpac.report.verdict import guarantee, setting_rows, verdict
 from fedpac.results.kinds import Measured, Result
 
@@ -19,7 +19,7 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(estimate=numbers.estimate, bound=numbers.bound, percent=numbers.percent)
+    environment.filters.update(estimate=rounding.estimate, bound=rounding.bound, percent=rounding.percent)
     environment.globals.update(charts=charts, pictures=pictures, sections=sections)
     return environment
 

@@ -18,10 +18,17 @@ _SHOWN_ROWS = 5
 
 
 @dataclass(frozen=True)
+class Row:
+    title: str
+    closer: float | None  # Than the blind guess, as a share of its error on the records shown.
+    drawings: list[str]  # One data URI or one SVG path per record.
+
+
+@dataclass(frozen=True)
 class Gallery:
     attacker: Attacker
     labels: tuple[str, ...]
-    rows: list[tuple[str, list[str]]]  # A title, and one data URI or one SVG path per record.
+    rows: list[Row]
 
 
 def _png(pixels: NDArray[np.float64]) -> str:
@@ -55,11 +62,12 @@ def gallery(examples: Examples, encoding: Encoding) -> Gallery:
             return [_png(pixels.reshape(encoding.image.shape)) for pixels in encoding.decode(records[shown])]
         return [_bars(row) for row in records[shown]]
 
-    rows = {
-        "Original records": examples.originals,
-        "Blind guess": examples.blind,
-        "Rebuilt without protection": examples.unprotected,
-        "Rebuilt with protection": examples.protected,
-    }
-    drawn = [(title, draw(records)) for title, records in rows.items() if records is not None]
-    return Gallery(examples.attacker, tuple(examples.labels[index] for index in shown), drawn)
+    def error(records: Pictures) -> float:
+        return float(np.linalg.norm((records - examples.originals)[shown], axis=1).sum())
+
+    rows = [Row("Original records", None, draw(examples.originals)), Row("Blind guess", None, draw(examples.blind))]
+    for title, records in (("without", examples.unprotected), ("with", examples.protected)):
+        if records is not None:
+            closer = max(0.0, 1 - error(records) / error(examples.blind)) if error(examples.blind) else 0.0
+            rows.append(Row(f"Rebuilt {title} protection", closer, draw(records)))
+    return Gallery(examples.attacker, tuple(examples.labels[index] for index in shown), rows)

@@ -4,9 +4,9 @@ import textwrap
 from dataclasses import dataclass
 from typing import Literal
 
-from fedpac.report import numbers
-from fedpac.report.numbers import per_hundred, percent
+from fedpac import rounding
 from fedpac.results.kinds import Audit, Measured, Plan, Result, TrainingRun
+from fedpac.rounding import per_hundred, percent
 from fedpac.sections import GOOD_RUN_SHARE, Caps, DifferentialPrivacy
 
 _WEAK_EPSILON = 3.0
@@ -115,7 +115,7 @@ def guarantee(dp: DifferentialPrivacy) -> str:
         return "There is no differential privacy guarantee: nothing limits what a stronger attacker could learn."
     sentence = (
         f"Against every possible attacker, one {dp.unit} has differential privacy with "
-        f"epsilon = {numbers.epsilon(dp.epsilon)} at delta = {dp.delta:g}."
+        f"epsilon {rounding.epsilon(dp.epsilon)} (delta {dp.delta:g})."
     )
     if dp.epsilon > _WEAK_EPSILON:
         sentence += " An epsilon this large does not hide who took part, or their labels."
@@ -135,7 +135,7 @@ def setting_rows(result: Result) -> list[tuple[str, str]]:
 def _figure_rows(result: Measured) -> list[tuple[str, str]]:
     def figure(mean: float, upper: float, cap: float | None, extra: str) -> str:
         against = "" if cap is None else f", cap {cap:g}"
-        return f"mean {numbers.estimate(mean)}, bound {numbers.bound(upper)}{against} ({extra})"
+        return f"mean {rounding.estimate(mean)}, bound {rounding.bound(upper)}{against} ({extra})"
 
     caps, loss, rows = result.caps, result.utility_loss, []
     for name, each in result.leakage.attackers.items():
@@ -162,7 +162,8 @@ def as_text(result: Result) -> str:
 
 def _limits(result: Result) -> str:
     alone = isinstance(result, Measured) and not result.leakage.informed
+    who = "the server alone" if alone else "these attackers"
     return (
-        f"The leakage figure covers the rebuilding of features by {'the server alone' if alone else 'these attackers'}, "
-        "on this data and recipe. It does not cover labels or membership, and a stronger attacker may do better."
+        f"The leakage figure covers the rebuilding of features by {who}, on this data and recipe. "
+        "It does not cover labels or membership, and a stronger attacker may do better."
     )

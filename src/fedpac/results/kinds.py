@@ -102,6 +102,8 @@ class Measured(Result):
     def _was_attacked(self) -> Self:
         if not self.sites or not self.leakage.attackers:
             raise ValueError("there must be a site and an attacker")
+        if self.samples_per_client not in (None, max(site.samples for site in self.sites)):
+            raise ValueError("samples_per_client must be the count that the sites were measured with")
         return self
 
 

@@ -13,6 +13,7 @@ from fedpac.data.split import Development, Records
 from fedpac.engine import Engine
 from fedpac.protections.base import Protection
 from fedpac.randomness import TrialStreams
+from fedpac.rounding import two_digits
 from fedpac.sections import Metric
 from fedpac.seeds import Seed
 from fedpac.training.evaluation import Mistakes, error_rates, mistakes
@@ -22,10 +23,6 @@ _TUNING_RUNS = 8
 _RATE_STEP = 1.5
 _MOST_RATE_STEPS = 12
 LEARNING_RATE_RANGE = (1e-12, 1e12)
-
-
-def two_digits(value: float) -> float:
-    return float(f"{value:.2g}")
 
 
 def fresh_runs(

@@ -3,6 +3,16 @@
 import math
 
 
+def two_digits(value: float) -> float:
+    return float(f"{value:.2g}")
+
+
+def round_up(value: float, digits: int = 2) -> float:
+    """Round a positive number up to that many significant digits."""
+    unit = 10.0 ** (math.floor(math.log10(value)) + 1 - digits)
+    return float(f"{math.ceil(value / unit - 1e-9) * unit:.{digits}g}")
+
+
 def _ceiling(value: float, decimals: int) -> float:
     return float(math.ceil(round(value * 10**decimals, 6)) / 10**decimals)
 

@@ -1,0 +1,31 @@
+import pytest
+from support import SMALL
+
+import fedpac
+from fedpac.auditing.bench import Bench
+from fedpac.data.split import split
+from fedpac.engine import start_engine
+
+
+@pytest.fixture(scope="session")
+def engine():
+    with start_engine("cpu") as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def digits(engine):
+    return Bench(engine, split(fedpac.load("digits"), 0)[0], "error", 0.05)
+
+
+@pytest.fixture(scope="session")
+def wine(engine):
+    return Bench(engine, split(fedpac.load("wine"), 0)[0], "error", 0.05)
+
+
+@pytest.fixture(scope="session")
+def small_plan():
+    """A certified plan that takes seconds."""
+    plan = fedpac.plan("breast-cancer", max_leakage=0.3, max_utility_loss=0.25, **SMALL)
+    assert plan.status == "certified"
+    return plan

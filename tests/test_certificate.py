@@ -1,0 +1,141 @@
+"""The bounds on leakage and utility, the control, and the order of the tests."""
+
+import numpy as np
+import pytest
+from support import NOISY, SMALL, blobs, setting_for, suite_for
+
+import fedpac
+from fedpac.attacks.descent import Descent
+from fedpac.attacks.objectives import likelihood
+from fedpac.attacks.suite import GAUSSIAN_PRIOR, SUITES
+from fedpac.auditing.leakage import Evidence, summarise
+from fedpac.auditing.utility import Comparison, loss_bounds, runs_needed
+from fedpac.data.split import split
+from fedpac.planning.certify import certify
+from fedpac.planning.pilot import Proposal
+from fedpac.sections import Caps, Control
+from fedpac.seeds import Seed
+from fedpac.training.reference import train_reference
+
+PASSED = Control(passed=True, informed=1, server_over_floor=None)
+
+
+def evidence_for(bench, samples, spec, planned):
+    setting = setting_for(bench, samples, spec, rounds=3, model="mlp:8")
+    return Evidence(bench, setting, suite_for(bench, setting, "informed"), Seed(0), planned)
+
+
+def test_a_class_that_no_trial_held_is_unknown_and_never_safe(digits):
+    leakage = summarise([evidence_for(digits, 1, NOISY, 3).in_full()], PASSED)
+    missing = [each for each in leakage.informed.by_class.values() if each.trials == 0]
+    assert len(missing) >= 7 and all((each.mean, each.upper) == (None, 1) for each in missing)
+    assert leakage.upper == 1
+    assert sum(each.trials for each in leakage.informed.by_class.values()) == 3
+
+
+def test_the_reported_bound_is_the_worst_classs_betting_bound(wine):
+    evidence = evidence_for(wine, 20, NOISY, 40).in_full()
+    groups = evidence.trials.by_group()
+    leakage = summarise([evidence], PASSED)
+    assert leakage.upper == max(fedpac.stats.upper_bound(scores) for scores in groups)
+    assert leakage.mean == max(scores.mean() for scores in groups)
+
+
+def test_stopping_early_uses_the_first_trials_in_their_order(wine):
+    fresh = evidence_for(wine, 20, NOISY, 120)
+    early, full = fresh.until_decided(0.2), fresh.in_full()
+    assert early.holds(0.2) and len(early.trials) < 60 and len(early.finished().trials) == 120
+    for short, long in zip(early.trials.by_group(), full.trials.by_group(), strict=True):
+        np.testing.assert_allclose(short, long[: len(short)], atol=2e-3)
+
+
+def test_a_plainly_broken_cap_stops_early_too(wine):
+    evidence = evidence_for(wine, 20, "none", 120).until_decided(0.2)
+    assert evidence.exceeds(0.2) and not evidence.holds(0.2) and len(evidence.trials) < 30
+
+
+def test_thirty_six_runs_carry_the_default_confidence():
+    assert runs_needed(0.05) == 36
+
+
+@pytest.mark.parametrize("metric", ["error", "balanced-error"])
+def test_the_utility_bound_covers_nine_runs_in_ten(metric):
+    """Runs lose uniformly from 0 to 0.2, so the claim is broken when the bound is under 0.18."""
+    random, labels, bounds = np.random.default_rng(0), np.arange(400) % 4, []
+    for _ in range(150):
+        hardness = random.random(400)  # The runs share their test records, so their errors are dependent.
+        differences = (hardness < random.uniform(0, 0.2, (36, 1))).astype(float)
+        bounds.append(loss_bounds(differences, labels, metric, 0.05).max())
+    assert np.mean(np.array(bounds) < 0.18) <= 0.05
+    assert np.median(bounds) < (0.27 if metric == "error" else 0.36)
+
+
+def comparison(runs, metric="error", diverged=False):
+    labels = (np.arange(2000) % 20 == 0).astype(int)
+    constant = labels.astype(float)
+    runs = np.tile(runs(constant), (36, 1))
+    return Comparison(runs, np.arange(36) < diverged, np.zeros(2000), constant, labels, metric, 0.05).summary()
+
+
+def test_a_model_that_ignores_the_rare_class_passes_no_cap():
+    ignoring = comparison(lambda constant: constant)
+    assert ignoring.upper < 0.1 and not ignoring.meets(0.99)
+    assert comparison(lambda constant: constant, "balanced-error").mean == 0.5
+
+
+def test_one_diverged_run_fails_every_cap():
+    assert comparison(np.zeros_like).meets(0.01)
+    assert not comparison(np.zeros_like, diverged=True).meets(0.99)
+
+
+@pytest.fixture(scope="module")
+def certified(wine):
+    test = split(fedpac.load("wine"), 0)[1]
+    reference = train_reference(wine.engine, setting_for(wine, 1, "none").client.network, wine.data, "error", Seed(0))
+
+    def run(*ladder):
+        settings = [setting_for(wine, samples, spec, rate=rate, rounds=8) for samples, spec, rate in ladder]
+        proposal = Proposal(settings, [(suite_for(wine, settings[0], "informed"), 40)])
+        caps = Caps(max_leakage=0.4, max_utility_loss=0.45, max_epsilon=None)
+        return certify(wine, proposal, caps, reference, test, Seed(0))
+
+    return run
+
+
+GOOD = "gaussian:clip=1,multiplier=1"
+
+
+@pytest.mark.parametrize(
+    ("bad", "outcome"),
+    [
+        ((20, "gaussian:clip=1,multiplier=0", 1), "failed leakage"),
+        ((20, "gaussian:clip=1,multiplier=100", 1), "failed utility"),
+        ((20, "none", 1e9), "failed utility"),
+    ],
+)
+def test_certification_stops_at_the_first_failure(certified, bad, outcome):
+    certificate = certified((22, GOOD, 1), (21, GOOD, 1), bad, (19, GOOD, 1))
+    assert [each.outcome for each in certificate.candidates] == ["passed", "passed", outcome, "not reached"]
+    assert certificate.passed and certificate.evidence[0].setting.client.samples == 21
+    assert len(certificate.evidence[0].trials) == 40
+
+
+def test_a_good_candidate_behind_a_failure_is_not_certified(certified):
+    assert not certified((22, "gaussian:clip=1,multiplier=0", 1), (21, GOOD, 1)).passed
+
+
+def test_an_attack_given_one_step_makes_the_verdict_inconclusive(monkeypatch):
+    monkeypatch.setitem(SUITES["informed"], GAUSSIAN_PRIOR, Descent(likelihood, steps=1))
+    assert fedpac.audit("wine", samples=10, protection=NOISY, trials=8, **SMALL).status == "inconclusive"
+    plan = fedpac.plan(blobs(), max_leakage=0.4, max_utility_loss=0.3, attacker="informed", **SMALL)
+    assert plan.leakage.upper <= 0.4 and plan.utility_loss.meets(0.3)
+    assert (plan.status, plan.samples_per_client) == ("inconclusive", None)
+    assert "Do not treat this setting as safe" in plan.to_html()
+
+
+def test_a_server_that_learns_nothing_even_from_clean_uploads_cannot_vouch_alone():
+    audit = fedpac.audit(
+        blobs(2000), samples=250, protection="none", attacker="server", trials=4, model="linear", rounds=1, quiet=True
+    )
+    assert audit.leakage.control.informed > 0.3 and audit.leakage.control.server_over_floor < 0.1
+    assert audit.status == "inconclusive"

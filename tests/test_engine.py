@@ -1,0 +1,77 @@
+import time
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from support import NOISY, SMALL, setting_for, trials_of
+
+import fedpac
+from fedpac import engine as engines
+from fedpac.attacks.suite import SUITES
+from fedpac.auditing.bench import Bench
+
+
+@pytest.mark.parametrize("floats", [1, 10**6, 10**8])
+@pytest.mark.parametrize("count", [1, 5, 64, 1001])
+def test_chunks_cover_the_trials_in_order_within_the_memory_budget(engine, count, floats):
+    chunks = engine.chunks(range(7, 7 + count), floats)
+    assert [trial for chunk in chunks for trial in chunk] == list(range(7, 7 + count))
+    assert len(chunks) >= min(count, engine.workers)
+    assert all(len(chunk) == 1 or 0 < 4 * floats * len(chunk) <= engines._CPU_CHUNK_BYTES for chunk in chunks)
+
+
+def test_results_come_in_trial_order_whichever_chunk_ends_first(engine):
+    def work(chunk):
+        time.sleep(0.05 * (chunk[0] == 0))
+        return chunk[0]
+
+    assert engine.map_trials(work, range(4), 10**8) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("attacker", SUITES)
+def test_scores_do_not_depend_on_the_chunks(wine, attacker):
+    setting = setting_for(wine, 10, NOISY, rounds=5)
+    few, many = (replace(wine, engine=replace(wine.engine, workers=workers)) for workers in (1, 6))
+    np.testing.assert_allclose(*(trials_of(each, setting, attacker).member_scores for each in (few, many)), atol=2e-3)
+
+
+def test_a_job_leaves_torch_and_numpy_as_it_found_them():
+    before = (
+        torch.get_num_threads(),
+        torch.get_rng_state().tolist(),
+        np.random.get_bit_generator().state["state"]["pos"],
+    )
+    fedpac.audit("wine", samples=5, protection=NOISY, trials=2, **SMALL)
+    assert before == (
+        torch.get_num_threads(),
+        torch.get_rng_state().tolist(),
+        np.random.get_bit_generator().state["state"]["pos"],
+    )
+
+
+@pytest.mark.parametrize("attacker", SUITES)
+def test_no_tensor_is_made_without_naming_its_device(digits, attacker, monkeypatch):
+    """With "meta" as the default, a tensor that would stay behind on the CPU in a GPU run has no data."""
+    plain = engines._without_autograd
+
+    def with_meta_default(work, job):
+        with torch.device("meta"):
+            return plain(work, job)
+
+    setting = setting_for(digits, 6, NOISY, rounds=2, model="mlp:8")
+    expected = trials_of(digits, setting, attacker, *SUITES[attacker], count=2)
+    monkeypatch.setattr(engines, "_without_autograd", with_meta_default)
+    found = trials_of(digits, setting, attacker, *SUITES[attacker], count=2)
+    np.testing.assert_allclose(found.member_scores, expected.member_scores)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.parametrize("attacker", SUITES)
+def test_cuda_gives_the_cpus_scores(digits, attacker):
+    setting = setting_for(digits, 20, NOISY, rounds=10)
+    with engines.start_engine("cuda") as gpu:
+        found = trials_of(Bench(gpu, digits.data, "error", 0.05), setting, attacker, *SUITES[attacker])
+    np.testing.assert_allclose(
+        found.means(), trials_of(digits, setting, attacker, *SUITES[attacker]).means(), atol=0.02
+    )

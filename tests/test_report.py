@@ -1,0 +1,96 @@
+import base64
+import re
+import zlib
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+from support import NOISY, SMALL, blobs
+
+import fedpac
+from fedpac import rounding
+
+HOSTILE = "<script src=//x>{{7*7}}[/bold]\"'&"
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.links, self.words = [], [], []
+        self.feed(html)
+        self.text = " ".join(" ".join(self.words).split())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.links += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        if self.lasttag != "style":
+            self.words.append(data)
+
+
+def audit_of(data, protection=NOISY, **keywords):
+    return fedpac.audit(data, samples=10, protection=protection, trials=4, **SMALL | keywords)
+
+
+def test_the_report_opens_with_the_verdict_and_needs_no_network(small_plan):
+    html = small_plan.to_html()
+    page = Page(html)
+    order = ["Certified", f"With {small_plan.samples_per_client} records", "epsilon", "does not cover its label"]
+    order += [
+        "Mean leakage",
+        "Each bound against its cap",
+        "Original records",
+        "Blind guess",
+        "Rebuilt with protection",
+    ]
+    positions = [page.text.index(words) for words in order]
+    assert positions == sorted(positions)
+    assert all(link.startswith("data:") for link in page.links)
+    assert not re.search(r"https?:|url\(|@import", html) and "script" not in page.tags
+    assert len(re.findall(r'<td class="\w+ plan"', html)) == 2
+
+
+def test_a_users_records_appear_only_when_asked_for_and_never_in_the_json():
+    hidden, shown = audit_of(blobs()), audit_of(blobs(), show_records=True)
+    assert "svg" not in Page(hidden.to_html()).tags and "--show-records" in hidden.to_html()
+    assert "svg" in Page(shown.to_html()).tags
+    assert hidden.model_dump(exclude={"cost"}) == shown.model_dump(exclude={"cost"})
+    stored = np.array([float(number) for number in re.findall(r"-?\d+\.\d+", shown.to_json())])
+    assert not np.isclose(stored[:, None], blobs()[0].ravel(), rtol=1e-7, atol=0).any()
+
+
+def test_the_pictured_originals_are_real_records():
+    page, pixels = Page(audit_of("digits").to_html()), fedpac.load("digits").features
+    content = base64.b64decode(next(link for link in page.links if "png" in link).split(",")[1])
+    drawn = np.frombuffer(zlib.decompress(content[content.index(b"IDAT") + 4 : -16]), np.uint8).reshape(8, 9)[:, 1:]
+    assert np.abs(pixels * 255 - drawn.ravel()).max(1).min() <= 0.51
+
+
+def test_users_text_stays_text(capsys):
+    audit = audit_of(blobs(names=("well", HOSTILE), shares=(0.93, 0.07)), show_records=True, quiet=False)
+    page = Page(audit.to_html())
+    assert "script" not in page.tags and f"Class {HOSTILE}" in page.text
+    assert Page(audit._repr_html_()).tags == ["iframe"]
+    assert "[/bold]" in capsys.readouterr().err
+
+
+def test_an_audit_never_reads_as_a_certificate():
+    audit = audit_of("wine", "none")
+    for text in (str(audit), Page(audit.to_html()).text):
+        assert "not certified" in text and "no differential privacy guarantee" in " ".join(text.split())
+    assert 'class="verdict bad"' in audit.to_html() and "Rebuilt with protection" not in audit.to_html()
+
+
+def test_a_result_of_the_server_alone_says_so():
+    assert "Only the server's attack was run" in audit_of("wine", attacker="server").assumptions[0]
+
+
+@pytest.mark.parametrize(("value", "shown"), [(0.15001, "0.151"), (0.15, "0.150"), (0.007, "0.007")])
+def test_a_bound_is_never_rounded_down(value, shown):
+    assert rounding.bound(value) == shown
+
+
+@pytest.mark.parametrize(("value", "shown"), [(2.001, "2.01"), (0.0004, "0.01"), (15023361.2, "15,023,362")])
+def test_an_epsilon_is_never_rounded_down(value, shown):
+    assert rounding.epsilon(value) == shown
