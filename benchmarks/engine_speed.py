@@ -62,14 +62,14 @@ def compare(samples: int, spec: str, rate: float, trials: int) -> str:
             vars(view).pop("signal", None)  # The engine pays for this in every run. The loop gets it for free.
             return DESCENT(view)
 
-        ours, theirs = engine.map(fresh, views)[0], loop(first, PEER_TRIALS, 1, None)
+        ours, theirs = next(engine.map(fresh, views[:1])), loop(first, PEER_TRIALS, 1, None)
         theirs = torch.stack(theirs)
         gap = float(((ours[:PEER_TRIALS, 0].mT - theirs).norm(dim=2) / theirs.norm(dim=2)).median())
         options = itertools.product({1, cores}, (None, 10, 3))
         best = min(options, key=lambda option: min(seconds(partial(loop, spare, 1, *option)) for _ in range(2)))
         timings = [
             (
-                trials / seconds(partial(engine.map, fresh, views)),
+                trials / seconds(lambda: list(engine.map(fresh, views))),
                 PEER_TRIALS / seconds(partial(loop, first, PEER_TRIALS, *best)),
             )
             for _ in range(REPEATS)

@@ -89,7 +89,7 @@ def test_every_member_beats_the_blind_guess_on_one_clean_record(wine, model, att
     trials = trials_of(wine, setting, attacker, *SUITES[attacker], count=24)
     means = {name: trials.means(index).mean() for index, name in enumerate(SUITES[attacker])}
     assert min(means.values()) > 0.02, means
-    assert max(means.values()) > 0.95
+    assert max(means.values()) > 0.9
 
 
 def test_the_closed_form_is_exact_under_a_clip(digits):

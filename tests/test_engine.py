@@ -1,5 +1,4 @@
 import time
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -17,7 +16,7 @@ from fedpac.auditing.bench import Bench
 def test_chunks_cover_the_trials_in_order_within_the_memory_budget(engine, count, floats):
     chunks = engine.chunks(range(7, 7 + count), floats)
     assert [trial for chunk in chunks for trial in chunk] == list(range(7, 7 + count))
-    assert len(chunks) >= min(count, engine.workers)
+    assert len(chunks) >= min(count, engine.workers) if floats > 1 else len(chunks) == 1
     assert all(len(chunk) == 1 or 0 < 4 * floats * len(chunk) <= engines._CPU_CHUNK_BYTES for chunk in chunks)
 
 
@@ -30,10 +29,11 @@ def test_results_come_in_trial_order_whichever_chunk_ends_first(engine):
 
 
 @pytest.mark.parametrize("attacker", SUITES)
-def test_scores_do_not_depend_on_the_chunks(wine, attacker):
+def test_scores_do_not_depend_on_the_chunks(wine, attacker, monkeypatch):
     setting = setting_for(wine, 10, NOISY, rounds=5)
-    few, many = (replace(wine, engine=replace(wine.engine, workers=workers)) for workers in (1, 6))
-    np.testing.assert_allclose(*(trials_of(each, setting, attacker).member_scores for each in (few, many)), atol=2e-3)
+    together = trials_of(wine, setting, attacker)
+    monkeypatch.setattr(engines, "_CPU_CHUNK_BYTES", 1)
+    np.testing.assert_allclose(trials_of(wine, setting, attacker).member_scores, together.member_scores, atol=2e-3)
 
 
 def test_a_job_leaves_torch_and_numpy_as_it_found_them():

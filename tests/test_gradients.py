@@ -137,7 +137,7 @@ def test_a_confident_record_keeps_its_gradient_in_float32():
 def test_whitening_without_doubt_is_the_plain_likelihood(wine):
     view, _ = staged(wine, setting_for(wine, 12, PROTECTIONS[1], rounds=4), "server")
     shares = view.replay(view.start).shares
-    plain, whitened = (vars(each(view)(shares, 0.0)) for each in (objectives.likelihood, objectives.whitened))
+    plain, whitened = (vars(each(view)(shares, 0.0)) for each in (objectives.likelihood, objectives.Whitened(0.0)))
     torch.testing.assert_close(whitened, plain, rtol=1e-3, atol=1e-3)
 
 

@@ -12,6 +12,7 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import TypeVar
 
 import torch
@@ -24,6 +25,7 @@ Outcome = TypeVar("Outcome")
 
 _CPU_CHUNK_BYTES = 64 * 2**20
 _GPU_MEMORY_SHARE = 0.25
+_LEAST_SHARED_FLOATS = 750_000  # Under this, workers lose more time to Python's lock than they gain.
 
 
 def resolve_device(name: object) -> torch.device:
@@ -63,22 +65,30 @@ class Engine:
             )
 
     def chunks(self, trials: range, floats_per_trial: int) -> list[range]:
-        """Cut the trials into even chunks that fit the memory budget and keep every worker busy."""
+        """Cut the trials into even chunks that fit the memory budget, and keep as many workers busy as pays."""
         self.require_memory(floats_per_trial)
         on_gpu = self.device.type == "cuda"
         budget = _GPU_MEMORY_SHARE * _memory_bytes(self.device) if on_gpu else _CPU_CHUNK_BYTES
         largest = max(1, int(budget // (4 * floats_per_trial)))
-        count = min(len(trials), self.workers * math.ceil(len(trials) / (largest * self.workers)))
-        return [trials[index * len(trials) // count : (index + 1) * len(trials) // count] for index in range(count)]
+        workers = min(self.workers, max(1, len(trials) * floats_per_trial // _LEAST_SHARED_FLOATS))
+        count = min(len(trials), workers * math.ceil(len(trials) / (largest * workers)))
+        edges = [index * len(trials) // count for index in range(count + 1)]
+        return [trials[start:stop] for start, stop in pairwise(edges)]
 
-    def map(self, work: Callable[[Job], Outcome], jobs: Sequence[Job]) -> list[Outcome]:
-        """Results come in the order of the jobs, never of completion, which would void the bounds."""
-        return list(self._executor.map(partial(_without_autograd, work), jobs))
+    def map(self, work: Callable[[Job], Outcome], jobs: Sequence[Job], floats: float = math.inf) -> Iterator[Outcome]:
+        """Results come in the order of the jobs, never of completion, which would void the bounds.
+
+        `floats` is a job's size. Small ones take turns.
+        """
+        run = partial(_without_autograd, work)
+        if floats < _LEAST_SHARED_FLOATS:
+            return (self._executor.submit(run, job).result() for job in jobs)
+        return self._executor.map(run, jobs)
 
     def map_trials(self, work: Callable[[range], Outcome], trials: range, floats_per_trial: int) -> list[Outcome]:
         """Work through the trials in chunks, and report each as it is done."""
         chunks, outcomes = self.chunks(trials, floats_per_trial), []
-        for chunk, outcome in zip(chunks, self._executor.map(partial(_without_autograd, work), chunks), strict=True):
+        for chunk, outcome in zip(chunks, self.map(work, chunks), strict=True):
             outcomes.append(outcome)
             self.progress.advance(len(chunk))
         return outcomes

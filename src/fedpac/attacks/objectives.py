@@ -1,6 +1,7 @@
 """Ways to judge a candidate update. Each gives the slope of its loss, for `Descent` to follow."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TypeAlias
 
 import torch
@@ -48,35 +49,44 @@ def cosine(view: View) -> Slope:
     return lambda shares, doubt: view.observation.slope(shares, loss)
 
 
-def whitened(view: View) -> Slope:
+@dataclass(frozen=True)
+class Whitened:
     """The likelihood, with the doubt shaped like the gradients of auxiliary records.
 
     In a sum of many records, what is still unexplained is not white: it lies along the few directions
     that all gradients share, and drowns the directions that tell records apart. So the first layer's
     doubt, over all rounds at once, is the Kronecker product of the second moments of its two factors.
+
+    Many records can match clean uploads closely and still be wrong, and then a little noise would help
+    the attack. So it assumes at least `added_noise`, as a share of a record's signal before training.
     """
-    uploads = view.observation
-    if not isinstance(uploads, Uploads):
-        raise TypeError("Whitening needs the server's observation.")
-    typical = view.replay_shared(*view.prior.population)
-    signal = view.signal.mean(1)
-    errors = typical.errors[0].flatten(1, 2) * signal.rsqrt()
-    error_axes, error_power = _principal_axes(errors)
-    input_axes, input_power = _principal_axes(typical.inputs[0][:1, 0], complete=True)
-    input_power = signal * (input_power.mT + _WHITENING_FLOOR)
 
-    def slope(shares: Factors, doubt: float) -> Factors:
-        first, *later = (ours - seen for ours, seen in zip(shares.summed(), uploads.values, strict=True))
-        rest = 1 / (view.noise_variance + doubt**2 * input_power * _WHITENING_FLOOR)
-        along = 1 / (view.noise_variance + doubt**2 * input_power * (error_power + _WHITENING_FLOOR))
-        turned = first.flatten(1, 2) @ input_axes
-        weighted = (turned * rest).baddbmm_(error_axes, (error_axes.mT @ turned).mul_(along - rest))
-        precision = view.precision(_LATER_LAYER_DOUBT * doubt)
-        return shares.slope_of_inner(
-            ((weighted @ input_axes.mT).view_as(first), *(residual * precision for residual in later))
-        )
+    added_noise: float
 
-    return slope
+    def __call__(self, view: View) -> Slope:
+        uploads = view.observation
+        if not isinstance(uploads, Uploads):
+            raise TypeError("Whitening needs the server's observation.")
+        typical = view.replay_shared(*view.prior.population)
+        signal = view.signal.mean(1)
+        errors = typical.errors[0].flatten(1, 2) * signal.rsqrt()
+        error_axes, error_power = _principal_axes(errors)
+        input_axes, input_power = _principal_axes(typical.inputs[0][:1, 0], complete=True)
+        noise = (self.added_noise**2 * view.signal[:, 0]).clamp_min(view.noise_variance)
+        input_power = signal * (input_power.mT + _WHITENING_FLOOR)
+
+        def slope(shares: Factors, doubt: float) -> Factors:
+            first, *later = (ours - seen for ours, seen in zip(shares.summed(), uploads.values, strict=True))
+            rest = 1 / (noise + doubt**2 * input_power * _WHITENING_FLOOR)
+            along = 1 / (noise + doubt**2 * input_power * (error_power + _WHITENING_FLOOR))
+            turned = first.flatten(1, 2) @ input_axes
+            weighted = (turned * rest).baddbmm_(error_axes, (error_axes.mT @ turned).mul_(along - rest))
+            precision = 1 / (noise[:, None] + (_LATER_LAYER_DOUBT * doubt) ** 2 * view.signal)
+            return shares.slope_of_inner(
+                ((weighted @ input_axes.mT).view_as(first), *(residual * precision for residual in later))
+            )
+
+        return slope
 
 
 def _principal_axes(columns: Tensor, complete: bool = False) -> tuple[Tensor, Tensor]:

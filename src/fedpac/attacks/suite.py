@@ -11,7 +11,7 @@ from fedpac.attacks import closed_form
 from fedpac.attacks.auxiliary import AuxiliaryRecords
 from fedpac.attacks.blind import BlindGuess
 from fedpac.attacks.descent import Descent
-from fedpac.attacks.objectives import cosine, euclidean, likelihood, whitened
+from fedpac.attacks.objectives import Whitened, cosine, euclidean, likelihood
 from fedpac.attacks.prior import Prior
 from fedpac.attacks.view import SIGNAL_RECORDS, View
 from fedpac.errors import AttackError
@@ -20,8 +20,6 @@ from fedpac.sections import Attacker
 Member: TypeAlias = Callable[[View], Tensor]
 
 GAUSSIAN_PRIOR = "gaussian-prior"
-CAUTIOUS = "gaussian-prior-cautious"
-WHITENED = "whitened"
 CLOSED_FORM = "closed-form"
 
 _plain = partial(Descent, steps=50, prior_weight=0.0, softness=0.0)
@@ -37,12 +35,10 @@ _SHARED: dict[str, Member] = {
 SUITES: dict[Attacker, dict[str, Member]] = {
     "server": {
         GAUSSIAN_PRIOR: Descent(likelihood, steps=24, rate=0.35, doubt=(0.5, 0.15)),
-        # Many records can match clean uploads and still be wrong. These two stop as if there were noise,
-        # so that leakage does not fall when the noise does.
-        CAUTIOUS: Descent(likelihood, steps=24, rate=0.35, doubt=(2.0, 2.0)),
-        "whitened-cautious": Descent(whitened, steps=50, doubt=(0.5, 0.1)),
-        WHITENED: Descent(whitened, steps=150, doubt=(0.3, 0.003)),
         "gaussian-prior-long": Descent(likelihood, steps=120, doubt=(0.3, 0.001)),
+        "whitened-coarse": Descent(Whitened(0.3), steps=40, rate=0.35, doubt=(0.3, 0.03)),
+        "whitened": Descent(Whitened(0.1), steps=100, doubt=(0.3, 0.003)),
+        "whitened-fine": Descent(Whitened(0.02), steps=150, doubt=(0.3, 0.003)),
         **_SHARED,
     },
     "informed": {
@@ -61,9 +57,10 @@ CORE: dict[Attacker, tuple[str, ...]] = {
 """The members that always run, whatever the pilot finds."""
 
 FOR_CLEAN_UPLOADS: dict[Attacker, tuple[str, ...]] = {
-    "server": (GAUSSIAN_PRIOR, CAUTIOUS, WHITENED),
+    "server": ("gaussian-prior-long", "whitened", "whitened-fine"),
     "informed": CORE["informed"],
 }
+"""The members that run on unprotected uploads for the pictures, and for the server's control."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,7 +76,7 @@ class Suite:
         """The most auxiliary records that any of the members replays at once."""
         counts = [SIGNAL_RECORDS]
         for member in (SUITES[self.attacker][name] for name in self.members):
-            if isinstance(member, Descent) and member.objective is whitened:
+            if isinstance(member, Descent) and isinstance(member.objective, Whitened):
                 counts.append(prior.population[1].shape[2])
             elif isinstance(member, AuxiliaryRecords) or (isinstance(member, Descent) and member.start):
                 counts += [len(candidates) for candidates in prior.records + prior.smoothed]

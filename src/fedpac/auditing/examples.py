@@ -38,7 +38,7 @@ def collect_examples(evidence: Sequence[Evidence], bare: Setting) -> tuple[Examp
         suites = [replace(each.suite, members=FOR_CLEAN_UPLOADS[each.suite.attacker]) for each in evidence]
         jobs = [replace(each, setting=bare, suite=suite) for each, suite in zip(evidence, suites, strict=True)]
         jobs += evidence
-    trials = bench.engine.map(_first_trial, jobs)
+    trials = list(bench.engine.map(_first_trial, jobs))
     examples = []
     for index, each in enumerate(evidence):
         (labels, (originals, blind, unprotected)), *protected = trials[index :: len(evidence)]

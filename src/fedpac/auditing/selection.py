@@ -24,9 +24,9 @@ _ENOUGH_TO_TELL = 12  # Scores.
 
 
 def pilot_trials(attacker: Attacker, setting: Setting, usual: int) -> int:
-    """Up to six times the usual count where a client is small, as its trials are both cheaper and noisier."""
-    plenty = 100 if attacker == "server" else 50
-    return usual * min(max(round(plenty / setting.client.samples), 1), 6)
+    """Up to four times the usual count where a client is small, as its trials are both cheaper and noisier."""
+    plenty = 100 if attacker == "server" else 25
+    return usual * min(max(round(plenty / setting.client.samples), 1), 4)
 
 
 def _best_blind_guess(bench: Bench, setting: Setting, seed: Seed) -> BlindGuess:
@@ -35,7 +35,7 @@ def _best_blind_guess(bench: Bench, setting: Setting, seed: Seed) -> BlindGuess:
     records, labels = gather(bench.data.pool, hand[:, None])
     guesses = [BlindGuess(bench.prior, kind) for kind in blind.KINDS]
     errors = bench.engine.map(lambda each: distances(matched(each(labels), records, labels), records).mean(), guesses)
-    return guesses[int(np.argmin(errors))]
+    return guesses[int(np.argmin(list(errors)))]
 
 
 def core_suite(bench: Bench, setting: Setting, attacker: Attacker, seed: Seed) -> Suite:

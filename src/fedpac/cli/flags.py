@@ -1,9 +1,10 @@
 """The flags that several commands share. Each field is a keyword of the Python function."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, TypeAlias
 
-from cyclopts import Group, Parameter
+from cyclopts import Group, Parameter, Token
 
 from fedpac import defaults
 
@@ -14,6 +15,17 @@ _TRAINING = Group("Training", sort_key=3)
 _RUNNING = Group("Running and output", sort_key=4)
 
 Data: TypeAlias = Annotated[str, Parameter(help="A built-in data set: digits, breast-cancer or wine.")]
+
+
+def _whole(kind: type, tokens: Sequence[Token]) -> int:
+    """cyclopts would round 2.5 to 2 without a word."""
+    try:
+        return int(tokens[0].value)
+    except ValueError:
+        raise ValueError(f"{tokens[0].value!r} is not a whole number.") from None
+
+
+_Whole: TypeAlias = Annotated[int | None, Parameter(converter=_whole)]
 
 
 def _flag(group: Group, text: str, default: object = None) -> Parameter:
@@ -38,7 +50,7 @@ class Caps:
 @Parameter(name="*")
 @dataclass(frozen=True)
 class Setting:
-    samples: Annotated[int | None, _flag(SETTING, "Records per client.")] = None
+    samples: Annotated[_Whole, _flag(SETTING, "Records per client.")] = None
     protection: Annotated[str | None, _flag(SETTING, "none, or gaussian:clip=1,multiplier=2.5.")] = None
     plan: Annotated[
         str | None, _flag(SETTING, "A certified plan.json, in place of the setting and training flags.")
@@ -50,7 +62,7 @@ class Setting:
 class Evidence:
     confidence: Annotated[float | None, _flag(_EVIDENCE, "Of every bound.", defaults.CONFIDENCE)] = None
     trials: Annotated[
-        int | None,
+        _Whole,
         _flag(
             _EVIDENCE,
             "Attacked training runs.",
@@ -65,8 +77,8 @@ class Evidence:
 @dataclass(frozen=True)
 class Training:
     model: Annotated[str | None, _flag(_TRAINING, "linear, or mlp:H,H with hidden sizes.", defaults.MODEL)] = None
-    clients: Annotated[int | None, _flag(_TRAINING, "Sites in the federation.", defaults.CLIENTS)] = None
-    rounds: Annotated[int | None, _flag(_TRAINING, "Uploads per site.", defaults.ROUNDS)] = None
+    clients: Annotated[_Whole, _flag(_TRAINING, "Sites in the federation.", defaults.CLIENTS)] = None
+    rounds: Annotated[_Whole, _flag(_TRAINING, "Uploads per site.", defaults.ROUNDS)] = None
     learning_rate: Annotated[float | None, _flag(_TRAINING, "The server's step size.", "tuned")] = None
     metric: Annotated[str | None, _flag(_TRAINING, "error or balanced-error.", defaults.METRIC)] = None
     delta: Annotated[float | None, _flag(_TRAINING, "The delta at which epsilon is given.", defaults.DELTA)] = None
@@ -75,7 +87,7 @@ class Training:
 @Parameter(name="*")
 @dataclass(frozen=True)
 class Running:
-    seed: Annotated[int | None, _flag(_RUNNING, "The same seed gives the same result.", defaults.SEED)] = None
+    seed: Annotated[_Whole, _flag(_RUNNING, "The same seed gives the same result.", defaults.SEED)] = None
     device: Annotated[str | None, _flag(_RUNNING, "auto, cpu or cuda.", defaults.DEVICE)] = None
     out: Annotated[str | None, _flag(_RUNNING, "The folder for the files.", f"{defaults.OUT}/COMMAND")] = None
     json: Annotated[bool, _flag(_RUNNING, "Print the result alone, as JSON.")] = False

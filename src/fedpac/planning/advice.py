@@ -84,7 +84,8 @@ def _more_records(bench: Bench, goal: Goal, findings: Findings, points: Sequence
     total = max(test_records / TEST_SHARE, samples * setting.clients / POOL_SHARE)
     if total > 1.1 * have:
         amount = "more than" if test_records >= _MOST_TEST_RECORDS or not good else "about"
-        yield f"For the caps as they are, bring {amount} {rounding.round_up(total):,.0f} records in all; there are {have:,}."
+        needed = f"{amount} {rounding.round_up(total):,.0f}"
+        yield f"For the caps as they are, bring {needed} records in all; there are {have:,}."
     if not good:
         yield "Even little noise loses too much with this recipe. Try more --rounds, more --clients or another --model."
 

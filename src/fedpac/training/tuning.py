@@ -41,7 +41,8 @@ def fresh_runs(
         for index, setting in enumerate(settings)
         for chunk in engine.chunks(range(runs), setting.round_floats)
     ]
-    done = list(zip(jobs, engine.map(work, jobs), strict=True))
+    floats = max(len(chunk) * settings[index].round_floats for index, chunk in jobs)
+    done = list(zip(jobs, engine.map(work, jobs, floats), strict=True))
     grouped = [[outcome for job, outcome in done if job[0] == index] for index in range(len(settings))]
     return [(np.concatenate([o[0] for o in group]), np.concatenate([o[1] for o in group])) for group in grouped]
 
