@@ -37,7 +37,7 @@ def _targets(labels: Tensor, classes: Sequence[int]) -> tuple[Tensor, Tensor]:
     """Among sorted labels [trial, record], the positions to attack, and which of them count."""
     rank = torch.arange(labels.shape[1], device=labels.device) - torch.searchsorted(labels, labels)
     is_target = (rank < TARGETS_PER_CLASS) & torch.isin(labels, labels.new_tensor(classes))
-    positions = (~is_target).argsort(stable=True)[:, : TARGETS_PER_CLASS * len(classes)].sort().values
+    positions = (~is_target).byte().argsort(stable=True)[:, : TARGETS_PER_CLASS * len(classes)].sort().values
     return positions, is_target.gather(1, positions)
 
 

@@ -1,5 +1,7 @@
 """The `fedpac` command. It imports torch only once a command runs."""
 
+import io
+import os
 import re
 import sys
 from collections.abc import Sequence
@@ -21,6 +23,8 @@ def _fail(message: object, status: int) -> int:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name that the terminal cannot show is no error.
     try:
         return app(arguments, exit_on_error=False, print_error=False) or 0
     except (CycloptsError, InputError) as error:
@@ -29,5 +33,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _fail(error, FAILED)
     except MemoryError:
         return _fail("Out of memory. Use a smaller model, fewer rounds or fewer samples.", FAILED)
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough. The files are written by now.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return FAILED
     except KeyboardInterrupt:
         return _fail("Interrupted.", FAILED)

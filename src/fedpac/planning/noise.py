@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 
 from fedpac.attacks.suite import Suite
 from fedpac.auditing.bench import Bench
@@ -61,12 +62,12 @@ def _pressure(trials: Trials, cap: float) -> float:
     return float(trials.means().max(initial=1e-4)) / max(AIM * cap, (floor + cap) / 2, 1.1 * floor)
 
 
-def _solve(pressure: Callable[[float], float], start: float, least: float) -> float:
+def _solve(run: Callable[[float], Trials], cap: float, start: float, least: float) -> float:
     """A secant search on log scales. Return the least multiplier tried whose pressure is low enough."""
     seen: dict[float, float] = {}
     multiplier, slope, most = max(start, least), 0.8, max(_MULTIPLIER_RANGE[1], least)
     while multiplier not in seen and len(seen) < _MOST_STEPS:
-        seen[multiplier] = pressure(multiplier)
+        seen[multiplier] = _pressure(run(multiplier), cap)
         if _CLOSE_ENOUGH[0] <= seen[multiplier] <= _CLOSE_ENOUGH[1]:
             break
         if len(seen) > 1:
@@ -78,16 +79,18 @@ def _solve(pressure: Callable[[float], float], start: float, least: float) -> fl
 
 
 def calibrate(bench: Bench, goal: Goal, probes: Sequence[Probe], seed: Seed) -> tuple[float, list[Trials]]:
-    """The multiplier at which the worst probe meets its aim, and each probe's trials there."""
-    runs: dict[float, list[Trials]] = {}
+    """The multiplier at which every probe meets its aim, and each probe's trials at its own one.
 
-    def pressure(multiplier: float) -> float:
-        runs[multiplier] = [probe.run(bench, multiplier, seed) for probe in probes]
-        return max(_pressure(trials, goal.caps.max_leakage) for trials in runs[multiplier])
-
+    The last probe searches freely. The others only raise its answer, which they seldom need to.
+    """
+    multiplier = gaussian_of(probes[0].setting).multiplier
     least = max(goal.least_multiplier, _MULTIPLIER_RANGE[0])
-    multiplier = _solve(pressure, gaussian_of(probes[0].setting).multiplier, least)
-    return multiplier, runs[multiplier]
+    pilots: list[Trials] = []
+    for probe in reversed(probes):
+        run = cache(partial(probe.run, bench, seed=seed))
+        multiplier = least = _solve(run, goal.caps.max_leakage, multiplier, least)
+        pilots.insert(0, run(multiplier))
+    return multiplier, pilots
 
 
 def trials_needed(suite: Suite, pilot: Trials, cap: float, alpha: float) -> int:

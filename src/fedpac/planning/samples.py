@@ -21,7 +21,8 @@ _COUNT_STEP = 1.07
 _SHARED_SPREAD = 0.75  # About this much of a paired difference's spread is common to all runs.
 # The auxiliary and the test part disagree by luck. These are the forecasts, in standard errors of that
 # disagreement from the cap, at which the candidates stand: from nearly sure to pass, to a long shot.
-_RUNGS = (-2.0, -0.4, 0.7, 1.8)
+_RUNGS = (-2.5, -0.5, 0.7, 1.8)
+_LEAD = 1.3
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,10 @@ class Forecaster:
 
         def is_enough(samples: int) -> bool:
             forecast = self(setting.with_client(samples=samples), runs)
-            return forecast.loss.meets(self._goal.caps.max_utility_loss + offset * forecast.standard_error)
+            # The model must also beat the constant guess, which a loose cap does not ask for.
+            lead = forecast.loss.constant_error - forecast.loss.reference_error
+            cap = min(self._goal.caps.max_utility_loss, lead)
+            return forecast.loss.meets(cap + offset * forecast.standard_error)
 
         return setting.with_client(samples=[*counts, most][bisect.bisect_left(counts, True, key=is_enough)])
 
@@ -85,5 +89,7 @@ class Forecaster:
     def ladder(self, setting: Setting) -> list[Setting]:
         """The candidates, safest first. They lie close together, and share one learning rate."""
         setting = self.rough_count(setting)
-        counts = {self._smallest(setting, offset).client.samples for offset in _RUNGS}
-        return [setting.with_client(samples=count) for count in sorted(counts, reverse=True)]
+        counts = [self._smallest(setting, offset).client.samples for offset in _RUNGS]
+        # If the first fails, nothing is certified. So it keeps its distance even where the forecast is steep.
+        counts[0] = min(max(counts[0], round(two_digits(_LEAD * counts[1] + 1))), self.most_samples(setting))
+        return [setting.with_client(samples=count) for count in sorted(set(counts), reverse=True)]

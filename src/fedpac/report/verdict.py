@@ -10,6 +10,7 @@ from fedpac.rounding import per_hundred, percent
 from fedpac.sections import GOOD_RUN_SHARE, Caps, DifferentialPrivacy
 
 _WEAK_EPSILON = 3.0
+_EMPTY_EPSILON = 20.0
 _PLAINLY_LEAKY = 0.3
 _WIDTH = 100
 
@@ -117,7 +118,9 @@ def guarantee(dp: DifferentialPrivacy) -> str:
         f"Against every possible attacker, one {dp.unit} has differential privacy with "
         f"epsilon {rounding.epsilon(dp.epsilon)} (delta {dp.delta:g})."
     )
-    if dp.epsilon > _WEAK_EPSILON:
+    if dp.epsilon > _EMPTY_EPSILON:
+        sentence += " An epsilon this large guarantees next to nothing."
+    elif dp.epsilon > _WEAK_EPSILON:
         sentence += " An epsilon this large does not hide who took part, or their labels."
     return sentence
 

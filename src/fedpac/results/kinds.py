@@ -1,5 +1,6 @@
 """The three results. Their fields are the keys of their JSON files, which `docs/files.md` explains."""
 
+import json
 from html import escape
 from os import PathLike
 from typing import Literal, Self
@@ -60,7 +61,8 @@ class Result(Section):
             write_together(target, self._files())
 
     def to_json(self) -> str:
-        return self.model_dump_json(indent=2) + "\n"
+        """In ASCII with escapes, so that it is the same in any terminal as in its file."""
+        return json.dumps(self.model_dump(mode="json"), indent=2, allow_nan=False) + "\n"
 
     def to_html(self) -> str:
         """The report: one page that needs no network."""

@@ -42,7 +42,7 @@ def read_result(path: Path, model: type[Loaded], kind: str) -> Loaded:
     except (ValueError, RecursionError) as error:
         raise InputError(f"{name} is not valid JSON: {error}.") from None
     if not isinstance(fields, dict) or type(version := fields.get("format")) is not int:
-        raise InputError(f"{name} is not a FedPAC {kind}: it has no format version.")
+        raise InputError(f"{name} is not a FedPAC {kind}: it has no format version that is a whole number.")
     if version > FORMAT:
         raise InputError(f"{name} has format {version}, and this FedPAC reads up to {FORMAT}. Upgrade FedPAC.")
     if fields.get("kind") != kind:
