@@ -6,7 +6,7 @@ import torch
 from support import NOISY, setting_for, staged, suite_for, trials_of
 
 from fedpac.attacks.descent import Descent
-from fedpac.attacks.suite import CLOSED_FORM, GAUSSIAN_PRIOR, SUITES
+from fedpac.attacks.suite import CLOSED_FORM, COLUMN_SEARCH, GAUSSIAN_PRIOR, SUITES
 from fedpac.auditing.bench import Bench
 from fedpac.auditing.scoring import distances, matched, score
 from fedpac.auditing.selection import choose_suite
@@ -90,6 +90,19 @@ def test_every_member_beats_the_blind_guess_on_one_clean_record(wine, model, att
     means = {name: trials.means(index).mean() for index, name in enumerate(SUITES[attacker])}
     assert min(means.values()) > 0.02, means
     assert max(means.values()) > 0.9
+
+
+def test_rare_flags_leak_more_to_a_search_among_their_values_than_to_any_descent(engine):
+    random = np.random.default_rng(0)
+    labels = random.integers(0, 2, 1500)
+    flags = random.random((1500, 30)) < np.where(np.arange(30) // 2 == labels[:, None], 0.95, 0.1)
+    bench = Bench(engine, split(load((flags, labels)), 0)[0], "error", 0.05)
+    setting = setting_for(bench, 10, "gaussian:clip=1,multiplier=0.3", rate=0.5, model="mlp:8", rounds=5)
+    assert COLUMN_SEARCH in suite_for(bench, setting, "informed").members
+    trials = trials_of(bench, setting, "informed", COLUMN_SEARCH, "gaussian-prior-long", "auxiliary-records", count=48)
+    assert trials.means(0).mean() > max(trials.means(1).mean(), trials.means(2).mean()) + 0.1
+    few = setting_for(bench, 2, "none", model="mlp:8", rounds=5)
+    assert trials_of(bench, few, "server", COLUMN_SEARCH).means() > 0.5
 
 
 def test_the_closed_form_is_exact_under_a_clip(digits):

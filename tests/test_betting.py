@@ -39,7 +39,6 @@ def test_the_bound_misses_at_most_five_percent_of_the_time(kind, count):
     uppers = betting.upper_bounds(scores, 0.05)
     assert uppers[0] == fedpac.stats.upper_bound(scores[0])
     assert (uppers < mean).mean() <= 0.05
-    assert (betting.lower_bounds(scores, 0.05) > mean).mean() <= 0.05
 
 
 def test_looking_early_can_only_give_a_looser_bound():

@@ -75,3 +75,8 @@ def test_cuda_gives_the_cpus_scores(digits, attacker):
     np.testing.assert_allclose(
         found.means(), trials_of(digits, setting, attacker, *SUITES[attacker]).means(), atol=0.02
     )
+
+
+def test_running_out_of_memory_is_a_plain_error():
+    with pytest.raises(fedpac.FedPACError, match="out of memory"), engines.start_engine("cpu") as engine:
+        list(engine.map(torch.empty, [2**58]))

@@ -118,6 +118,7 @@ def test_remainders_reveal_only_the_sum_of_their_parts():
         "squared_norms": lambda each: each.squared_norms,
         "slope": lambda each: vars(each.slope(probe, lambda own, cross: (own, cross))),
         "each_alone": lambda each: each.each_alone(probe).squared_norms,
+        "inner_each": lambda each: each.inner_each(probe),
         "inner_pairs": lambda each: each.inner_pairs(slice(None), probe),
         "first_layer_bias": lambda each: each.first_layer_bias(),
         "first_layer_rows": lambda each: each.first_layer_rows(probe.errors[0]),

@@ -124,3 +124,8 @@ def test_a_plan_is_refused_for_other_data_or_beside_other_settings(small_plan):
     failed = small_plan.model_copy(update={"status": "not_certified", "samples_per_client": None})
     with pytest.raises(fedpac.InputError, match="not_certified"):
         fedpac.train("breast-cancer", plan=failed)
+
+
+def test_an_absurdly_small_cap_is_simply_not_certified():
+    plan = fedpac.plan(blobs(), max_leakage=1e-70, trials=4, attacker="informed", model="linear", rounds=1, quiet=True)
+    assert plan.status == "not_certified"

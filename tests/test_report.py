@@ -1,6 +1,7 @@
 import base64
 import re
 import zlib
+from dataclasses import replace
 from html.parser import HTMLParser
 
 import numpy as np
@@ -94,3 +95,28 @@ def test_a_bound_is_never_rounded_down(value, shown):
 @pytest.mark.parametrize(("value", "shown"), [(2.001, "2.01"), (0.0004, "0.01"), (15023361.2, "15,023,362")])
 def test_an_epsilon_is_never_rounded_down(value, shown):
     assert rounding.epsilon(value) == shown
+
+
+def test_the_opening_sentence_names_a_weak_attacker_a_loose_bound_and_a_class_never_attacked():
+    alone = " ".join(str(audit_of("wine", attacker="server")).split())
+    assert "without the stronger informed one" in alone and "strongest attack" not in alone
+    data = blobs(3000, shares=(0.995, 0.005))
+    audit = fedpac.audit(data, samples=1, protection=NOISY, trials=2, attacker="informed", **SMALL)
+    assert "as high as 100%, as no trial held class 'ill'" in " ".join(str(audit).split())
+    assert 'class="verdict bad"' in audit.to_html()
+
+
+def test_copied_rows_a_loose_delta_and_other_records_are_pointed_out(small_plan):
+    def notices(data, **keywords):
+        run = fedpac.train(data, **keywords)
+        assert all(notice in " ".join(str(run).split()) for notice in run.notices)
+        return " ".join(run.notices)
+
+    setting = {"samples": 5, "protection": NOISY, **SMALL}
+    features, labels = blobs()
+    assert notices((features, labels), **setting) == ""
+    assert "also stand in the pool" in notices((np.tile(features, (3, 1)), np.tile(labels, 3)), **setting)
+    assert "given away outright" in notices((features, labels), delta=0.01, **setting)
+    cancer = fedpac.load("breast-cancer")
+    assert notices(cancer, plan=small_plan, quiet=True) == ""
+    assert "other records" in notices(replace(cancer, features=cancer.features * 1.1), plan=small_plan, quiet=True)

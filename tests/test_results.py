@@ -60,9 +60,16 @@ def edited(**changes):
         ((STORED / "audit.json").read_bytes(), "its kind is 'audit'"),
         (edited(samples_per_client=None), "samples_per_client"),
         (edited(samples_per_client=True), "samples_per_client"),
-        (edited(samples_per_client=3), "sites"),
+        (edited(samples_per_client=3), "edited: its count"),
+        (edited(protection="none"), "edited: its protection"),
+        (edited(protection="gaussian:clip=1,multiplier=0.01"), "edited: its protection"),
+        (edited(training={"rounds": 500}), "edited: its rounds"),
+        (edited(training={"learning_rate": 9.0}), "edited: its count and learning rate"),
+        (edited(training={"clients": 2}), "edited: its sites"),
+        (edited(training={"model": "linear"}), "edited: its model"),
+        (edited(caps={"max_epsilon": 0.1}), "edited: .*epsilon breaks a cap"),
         (edited(caps={"max_leakage": float("nan")}), "caps.max_leakage"),
-        (edited(caps={"max_leakage": 0.001}), "break a cap"),
+        (edited(caps={"max_leakage": 0.001}), "edited: its leakage"),
         (edited(training={"local_steps": 5}), "training.local_steps"),
         (edited(training={"momentum": 0.9}), "training.momentum"),
         (edited(sites=[]), "site"),
@@ -72,7 +79,15 @@ def edited(**changes):
 def test_a_damaged_plan_is_refused_with_the_file_and_the_cause(tmp_path, content, cause):
     (tmp_path / "plan.json").write_bytes(content)
     with pytest.raises(fedpac.InputError, match=rf"plan\.json.*{cause}"):
-        fedpac.Plan.load(tmp_path)
+        fedpac.Plan.load(tmp_path / "plan.json")
+
+
+def test_an_edited_plan_can_be_audited_but_not_trained(tmp_path):
+    (tmp_path / "plan.json").write_bytes(edited(protection="none"))
+    audit = fedpac.audit("wine", plan=tmp_path, trials=16, quiet=True)
+    assert audit.status == "exceeded" and "certificate is void" in " ".join(str(audit).split())
+    with pytest.raises(fedpac.InputError, match="edited"):
+        fedpac.train("wine", plan=tmp_path)
 
 
 def test_a_full_disk_leaves_every_earlier_file_as_it_was(small_plan, tmp_path, monkeypatch):

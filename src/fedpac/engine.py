@@ -17,7 +17,7 @@ from typing import TypeVar
 
 import torch
 
-from fedpac.errors import InputError
+from fedpac.errors import FedPACError, InputError
 from fedpac.progress import Progress
 
 Job = TypeVar("Job")
@@ -26,6 +26,7 @@ Outcome = TypeVar("Outcome")
 _CPU_CHUNK_BYTES = 64 * 2**20
 _GPU_MEMORY_SHARE = 0.25
 _LEAST_SHARED_FLOATS = 750_000  # Under this, workers lose more time to Python's lock than they gain.
+_SMALLER = "Use a smaller model, fewer rounds or fewer samples."
 
 
 def resolve_device(name: object) -> torch.device:
@@ -61,7 +62,7 @@ class Engine:
         if needed > memory:
             raise InputError(
                 f"This job needs about {needed / 2**30:,.0f} GB, and the {self.device.type} has "
-                f"{memory / 2**30:,.0f} GB. Use a smaller model, fewer rounds or fewer samples."
+                f"{memory / 2**30:,.0f} GB. {_SMALLER}"
             )
 
     def chunks(self, trials: range, floats_per_trial: int) -> list[range]:
@@ -115,6 +116,11 @@ def start_engine(device: str = "auto", progress: Progress | None = None) -> Iter
     executor = ThreadPoolExecutor(workers, "fedpac", _prepare_worker)
     try:
         yield Engine(chosen, workers, progress or Progress(), executor)
+    except (MemoryError, RuntimeError) as error:
+        # On a CPU, torch reports it as a plain RuntimeError.
+        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(error):
+            raise
+        raise FedPACError(f"The {chosen.type} ran out of memory. {_SMALLER}") from None
     finally:
         executor.shutdown(cancel_futures=True)
         torch.set_num_threads(threads)

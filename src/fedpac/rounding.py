@@ -35,5 +35,9 @@ def percent(value: float) -> str:
     return f"{100 * value:.1f}%".replace(".0%", "%")
 
 
+def percent_bound(value: float) -> str:
+    return percent(_ceiling(value, 3))
+
+
 def epsilon(value: float) -> str:
     return f"{_ceiling(value, 2):g}" if value < 100 else f"{math.ceil(value):,}"

@@ -139,10 +139,9 @@ class Caps(Section):
 
 
 class Scope(Section):
-    """The records that a result speaks of."""
+    """The records that a result speaks of. There is no digest of them, which would confirm a guess at one."""
 
     data: str
-    fingerprint: str
     auxiliary_records: PositiveInt
     pool_records: PositiveInt
     test_records: PositiveInt

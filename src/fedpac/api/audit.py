@@ -6,6 +6,7 @@ from fedpac import defaults
 from fedpac.api.job import start_job
 from fedpac.api.recipe import (
     PlanSource,
+    Recipe,
     Wishes,
     check_attackers,
     check_confidence,
@@ -14,18 +15,18 @@ from fedpac.api.recipe import (
 )
 from fedpac.auditing.findings import audit_setting
 from fedpac.data.loading import Source, load
-from fedpac.results.kinds import Audit, Plan
+from fedpac.results.kinds import Audit
 from fedpac.sections import Attacker
 
 _PLAN_TRIALS_FACTOR = 1.5  # A plan sits close to its caps, so fresh trials need a few more to confirm it.
 
 
-def _planned_trials(plan: Plan | None, attacker: str | None, trials: int | None) -> dict[Attacker, int]:
+def _planned_trials(recipe: Recipe, attacker: str | None, trials: int | None) -> dict[Attacker, int]:
     """By default, a plan is checked by the attackers that certified it."""
-    earlier = {name: each.trials for name, each in plan.leakage.attackers.items()} if plan else {}
-    attackers = (
-        (tuple(earlier) or check_attackers(defaults.ATTACKER)) if attacker is None else check_attackers(attacker)
-    )
+    earlier = {name: each.trials for name, each in recipe.plan.leakage.attackers.items()} if recipe.plan else {}
+    if attacker is None:
+        attacker = next(iter(earlier)) if len(earlier) == 1 else defaults.ATTACKER
+    attackers = check_attackers(attacker, recipe)
     usual = {name: max(round(_PLAN_TRIALS_FACTOR * earlier.get(name, 0)), defaults.AUDIT_TRIALS) for name in attackers}
     return dict.fromkeys(attackers, trials) if trials else usual
 
@@ -58,7 +59,7 @@ def audit(
     """
     wishes = Wishes(samples, protection, model, clients, rounds, learning_rate, metric, delta)
     recipe = check_recipe(load(data), wishes, seed, plan)
-    planned = _planned_trials(recipe.plan, attacker, check_trials(trials))
+    planned = _planned_trials(recipe, attacker, check_trials(trials))
     if confidence is None:
         confidence = recipe.plan.confidence if recipe.plan else defaults.CONFIDENCE
     caps = recipe.plan.caps if recipe.plan else None

@@ -10,10 +10,9 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
-
 import fedpac
 from fedpac import checks, defaults
+from fedpac.api.notices import notices
 from fedpac.api.recipe import Recipe
 from fedpac.api.terminal import show_progress
 from fedpac.auditing.bench import Bench
@@ -33,8 +32,6 @@ from fedpac.training.tuning import tune_learning_rate
 
 Kind = TypeVar("Kind", bound=Result)
 MeasuredKind = TypeVar("MeasuredKind", bound=Measured)
-
-_RARE_CLASS = 0.2  # Of an even share.
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +77,6 @@ class Job:
         recipe = self.recipe
         return Scope(
             data=recipe.dataset.name,
-            fingerprint=recipe.dataset.fingerprint(),
             auxiliary_records=len(recipe.data.auxiliary),
             pool_records=len(recipe.data.pool),
             test_records=len(recipe.test),
@@ -144,17 +140,6 @@ class Job:
         return result
 
 
-def _notices(recipe: Recipe) -> Iterator[str]:
-    shares = np.bincount(recipe.data.pool.labels) / len(recipe.data.pool)
-    if recipe.metric == "error" and shares.min() < _RARE_CLASS / len(shares):
-        yield (
-            f"Class {recipe.dataset.classes[int(shares.argmin())]!r} is only {shares.min():.1%} of the pool, so a "
-            "model that ignores it still has a low error. Consider --metric balanced-error."
-        )
-    if recipe.plan and recipe.plan.scope.fingerprint != recipe.dataset.fingerprint():
-        yield "The plan was made on other records than these, so its certificate does not cover them."
-
-
 @contextmanager
 def start_job(
     recipe: Recipe,
@@ -170,6 +155,6 @@ def start_job(
     with show_progress(quiet) as progress, start_engine(device, progress) as engine:
         if folder:
             prepare_folder(folder)
-        for text in _notices(recipe):
+        for text in notices(recipe):
             progress.notice(text)
         yield Job(recipe, Bench(engine, recipe.data, recipe.metric, 1 - confidence), confidence, folder, started)

@@ -60,13 +60,10 @@ def plan(
     if max_epsilon is not None:
         max_epsilon = checks.within("max_epsilon", max_epsilon, *_EPSILON_RANGE)
     checks.choice("family of protections to search", protections, ("gaussian",))
-    attackers, trials, confidence = (
-        check_attackers(attacker),
-        check_trials(trials),
-        check_confidence(confidence),
-    )
+    trials, confidence = check_trials(trials), check_confidence(confidence)
     # The count and the protection are the search's to fill in.
     recipe = check_recipe(load(data), Wishes(1, "none", model, clients, rounds, learning_rate, metric, delta), seed)
+    attackers = check_attackers(attacker, recipe)
     least_multiplier = _least_multiplier(max_epsilon, recipe.setting.rounds, recipe.delta)
     with start_job(recipe, device, out, quiet, confidence) as job:
         job.require_attack_memory()

@@ -11,6 +11,7 @@ from fedpac.errors import InputError
 from fedpac.models.dense import DenseNetwork
 from fedpac.protections.spec import parse_protection
 from fedpac.results.kinds import Plan
+from fedpac.results.storage import read_result
 from fedpac.sections import Attacker, Metric, Seeds
 from fedpac.training.client import Client
 from fedpac.training.federation import Setting
@@ -18,6 +19,7 @@ from fedpac.training.tuning import LEARNING_RATE_RANGE, usual_learning_rate
 
 PlanSource: TypeAlias = Plan | str | PathLike[str]
 
+_DELTA_RANGE = (1e-30, 0.01)  # A large delta makes any epsilon look small.
 _MOST_CLIENTS = 10_000
 _MOST_ROUNDS = 100_000
 _MOST_TRIALS = 1_000_000
@@ -72,9 +74,10 @@ def _given(value: object, default: object) -> object:
 
 
 def _certified_plan(source: PlanSource, wishes: Wishes) -> Plan:
+    """It may have been edited, which an audit can check and `train` refuses."""
     if clashes := [name for name, value in vars(wishes).items() if value is not None]:
         raise InputError(f"A plan fixes the whole setting. Leave out {' and '.join(clashes)}, or the plan.")
-    plan = source if isinstance(source, Plan) else Plan.load(checks.path("plan", source))
+    plan = source if isinstance(source, Plan) else read_result(checks.path("plan", source), Plan, "plan")
     if plan.status != "certified":
         raise InputError(f"The plan's status is {plan.status}, so it has no setting to run. Follow its advice first.")
     return plan
@@ -108,15 +111,19 @@ def check_recipe(dataset: Dataset, wishes: Wishes, seed: int, source: PlanSource
         setting=Setting(client, clients, rounds, checks.within("learning_rate", rate, *LEARNING_RATE_RANGE)),
         tune_rate=wishes.learning_rate is None,
         metric=cast(Metric, checks.choice("metric", _given(wishes.metric, defaults.METRIC), get_args(Metric))),
-        delta=checks.fraction("delta", _given(wishes.delta, defaults.DELTA)),
+        delta=checks.within("delta", _given(wishes.delta, defaults.DELTA), *_DELTA_RANGE),
         seeds=seeds,
         plan=plan,
     )
 
 
-def check_attackers(attacker: object) -> tuple[Attacker, ...]:
+def check_attackers(attacker: object, recipe: Recipe) -> tuple[Attacker, ...]:
     both: tuple[Attacker, ...] = get_args(Attacker)
     name = checks.choice("attacker", attacker, ("both", *both))
+    if name == "server" and recipe.setting.clients == 1:
+        raise InputError(
+            "The server's control needs other clients' records. Use attacker 'both', or 2 clients or more."
+        )
     return tuple(each for each in both if name in ("both", each))
 
 

@@ -13,6 +13,7 @@ from fedpac.data.split import Records
 from fedpac.models.factors import Parameters
 from fedpac.randomness import TrialStreams
 from fedpac.results import assumptions
+from fedpac.results.integrity import require_unedited
 from fedpac.results.kinds import TrainingRun
 from fedpac.results.storage import FORMAT
 from fedpac.training.evaluation import constant_mistakes, error_rates, mistakes
@@ -46,6 +47,8 @@ def train(
     """Simulate the federation once. Give `samples` and `protection`, or a `plan`, as for `audit`."""
     wishes = Wishes(samples, protection, model, clients, rounds, learning_rate, metric, delta)
     recipe = check_recipe(load(data), wishes, seed, plan)
+    if recipe.plan:
+        require_unedited(recipe.plan, "The plan")
     pool, test = recipe.data.pool, recipe.test
 
     def error(weights: Parameters, records: Records) -> float:

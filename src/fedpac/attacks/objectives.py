@@ -16,6 +16,7 @@ Slope: TypeAlias = Callable[[Factors, float], Factors]
 
 Objective: TypeAlias = Callable[[View], Slope]
 
+_EARLY_SHARE = 0.1
 _WHITENING_FLOOR = 0.05
 _LATER_LAYER_DOUBT = 2.0
 
@@ -25,6 +26,18 @@ def likelihood(view: View) -> Slope:
 
     def slope(shares: Factors, doubt: float) -> Factors:
         precision = view.precision(doubt)
+        return view.observation.slope(shares, lambda own, cross: (precision, precision))
+
+    return slope
+
+
+def early_likelihood(view: View) -> Slope:
+    """The first rounds alone. At a high rate the later weights can be too wild for a descent to use."""
+    rounds = view.signal.shape[1]
+    is_early = torch.arange(rounds, device=view.signal.device)[:, None, None] < _EARLY_SHARE * rounds
+
+    def slope(shares: Factors, doubt: float) -> Factors:
+        precision = view.precision(doubt) * is_early
         return view.observation.slope(shares, lambda own, cross: (precision, precision))
 
     return slope

@@ -129,6 +129,10 @@ class Remainders:
     def each_alone(self, guess: Factors) -> "Remainders":
         return self
 
+    def inner_each(self, candidate: Factors) -> Tensor:
+        """⟨O, Ĝ⟩ for each record and its own candidate, as [trial, round, 1, record]."""
+        return total(dot(error, self._times(layer, given)) for layer, (error, given) in enumerate(candidate.layers))
+
     def inner_pairs(self, records: slice, candidates: Factors) -> Tensor:
         """⟨O, Ĝ⟩ for some records and every candidate, as [trial, round, record, candidate]."""
         own = self.__shares.select(records).inner_pairs(candidates)

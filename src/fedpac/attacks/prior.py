@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fedpac.attacks.levels import Levels
 from fedpac.data.split import Records
 from fedpac.seeds import Seed
 
@@ -46,6 +47,7 @@ class Prior:
     precisions: Tensor  # [class, feature, feature]
     spread: float  # The root mean variance of a feature within a class.
     box: Tensor | None  # [2, feature]: the least and the greatest value that a feature can have.
+    levels: Levels | None  # None where no column is discrete.
     population: tuple[Tensor, Tensor]  # Features [1, 1, feature, record] and labels [1, 1, record].
 
     @classmethod
@@ -68,6 +70,7 @@ class Prior:
             precisions=torch.cholesky_inverse(roots).to(device, torch.float32).contiguous(),
             spread=variance**0.5,
             box=None if box is None else box.to(device),
+            levels=Levels.fit(auxiliary, device),
             population=(
                 features[:_MOST_RECORDS].T[None, None].to(device),
                 labels[:_MOST_RECORDS][None, None].to(device),

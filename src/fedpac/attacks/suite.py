@@ -1,6 +1,6 @@
 """Each attacker is a suite of members, and in each trial its best member counts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias
@@ -10,8 +10,9 @@ from torch import Tensor
 from fedpac.attacks import closed_form
 from fedpac.attacks.auxiliary import AuxiliaryRecords
 from fedpac.attacks.blind import BlindGuess
+from fedpac.attacks.column_search import ColumnSearch
 from fedpac.attacks.descent import Descent
-from fedpac.attacks.objectives import Whitened, cosine, euclidean, likelihood
+from fedpac.attacks.objectives import Whitened, cosine, early_likelihood, euclidean, likelihood
 from fedpac.attacks.prior import Prior
 from fedpac.attacks.view import SIGNAL_RECORDS, View
 from fedpac.errors import AttackError
@@ -20,12 +21,15 @@ from fedpac.sections import Attacker
 Member: TypeAlias = Callable[[View], Tensor]
 
 GAUSSIAN_PRIOR = "gaussian-prior"
+COLUMN_SEARCH = "column-search"
 CLOSED_FORM = "closed-form"
 
 _plain = partial(Descent, steps=50, prior_weight=0.0, softness=0.0)
 _SHARED: dict[str, Member] = {
     "auxiliary-records": AuxiliaryRecords(),
     "likeliest-record-refined": Descent(likelihood, steps=30, rate=0.25, start=AuxiliaryRecords().likeliest),
+    "gaussian-prior-early": Descent(early_likelihood, steps=24, rate=0.35),
+    COLUMN_SEARCH: ColumnSearch(Descent(likelihood, steps=40, rate=0.35)),
     "euclidean-adam": _plain(euclidean),
     "euclidean-adagrad": _plain(euclidean, optimiser="adagrad"),
     "cosine-adam": _plain(cosine),
@@ -52,15 +56,19 @@ SUITES: dict[Attacker, dict[str, Member]] = {
 
 CORE: dict[Attacker, tuple[str, ...]] = {
     "server": (GAUSSIAN_PRIOR,),
-    "informed": (GAUSSIAN_PRIOR, "auxiliary-records", CLOSED_FORM),
+    "informed": (GAUSSIAN_PRIOR, "auxiliary-records", CLOSED_FORM, COLUMN_SEARCH),
 }
 """The members that always run, whatever the pilot finds."""
 
 FOR_CLEAN_UPLOADS: dict[Attacker, tuple[str, ...]] = {
     "server": ("gaussian-prior-long", "whitened", "whitened-fine"),
-    "informed": CORE["informed"],
+    "informed": (CLOSED_FORM,),
 }
 """The members that run on unprotected uploads for the pictures, and for the server's control."""
+
+
+def applicable(members: Iterable[str], prior: Prior) -> tuple[str, ...]:
+    return tuple(name for name in members if name != COLUMN_SEARCH or prior.levels)
 
 
 @dataclass(frozen=True, eq=False)

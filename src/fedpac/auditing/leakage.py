@@ -89,7 +89,8 @@ class Evidence:
     def exceeds(self, cap: float) -> bool:
         """Whether some group is shown to leak more. Any group may show it, so here they do share α."""
         groups = self.trials.by_group()
-        return any(betting.lower_bounds(each, self.bench.alpha / len(groups), self.planned) > cap for each in groups)
+        level = self.bench.alpha / len(groups)
+        return any(betting.p_value(1 - scores, 1 - max(cap, 1e-12), level, self.planned) <= level for scores in groups)
 
 
 def _summary(evidence: Evidence) -> ServerLeakage | InformedLeakage:

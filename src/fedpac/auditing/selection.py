@@ -7,7 +7,7 @@ import numpy as np
 
 from fedpac.attacks import blind
 from fedpac.attacks.blind import BlindGuess
-from fedpac.attacks.suite import CORE, SUITES, Suite
+from fedpac.attacks.suite import CORE, SUITES, Suite, applicable
 from fedpac.auditing.bench import Bench
 from fedpac.auditing.scoring import distances, matched
 from fedpac.auditing.staging import sorted_by_label
@@ -39,15 +39,16 @@ def _best_blind_guess(bench: Bench, setting: Setting, seed: Seed) -> BlindGuess:
 
 
 def core_suite(bench: Bench, setting: Setting, attacker: Attacker, seed: Seed) -> Suite:
-    """The members that always run. For a single record, no blind guess beats the class's median."""
+    """The members that always run. A single record's blind guess is its class's median."""
+    members = applicable(CORE[attacker], bench.prior)
     if attacker == "informed":
-        return Suite(attacker, CORE[attacker], BlindGuess(bench.prior, blind.CLASS_MEDIANS))
-    return Suite(attacker, CORE[attacker], _best_blind_guess(bench, setting, seed.child("blind")))
+        return Suite(attacker, members, BlindGuess(bench.prior, blind.CLASS_MEDIANS))
+    return Suite(attacker, members, _best_blind_guess(bench, setting, seed.child("blind")))
 
 
 def choose_suite(bench: Bench, settings: Sequence[Setting], attacker: Attacker, seed: Seed) -> Suite:
     """Try every member. Keep the core, and any member that wins the worst or the average group by itself."""
-    core, names = core_suite(bench, settings[0], attacker, seed), tuple(SUITES[attacker])
+    core, names = core_suite(bench, settings[0], attacker, seed), applicable(SUITES[attacker], bench.prior)
     chosen = set(core.members)
     for setting in settings:
         count = pilot_trials(attacker, setting, _PILOT_TRIALS[attacker])

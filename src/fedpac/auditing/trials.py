@@ -43,9 +43,8 @@ class Trials:
         return np.array([scores.mean() for scores in self.by_group(member) if len(scores)])
 
     def exposed_share(self) -> float:
-        """Averaged over the groups, so that it does not depend on how long each was attacked."""
-        targets = self.targets.sum(0)
-        return float((self.exposed.sum(0)[targets > 0] / targets[targets > 0]).mean())
+        """The worst group's, so that a small class is not diluted."""
+        return float((self.exposed.sum(0) / np.maximum(self.targets.sum(0), 1)).max())
 
 
 def aligned(suite: Suite, view: View, guesses: Sequence[Tensor], truth: Tensor) -> list[Tensor]:

@@ -31,8 +31,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _fail(error, BAD_INPUT)
     except FedPACError as error:
         return _fail(error, FAILED)
-    except MemoryError:
-        return _fail("Out of memory. Use a smaller model, fewer rounds or fewer samples.", FAILED)
     except BrokenPipeError:  # The reader, such as `head`, has seen enough. The files are written by now.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return FAILED

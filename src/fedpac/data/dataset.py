@@ -1,6 +1,5 @@
 """Labelled records as the user gave them, before any split or encoding."""
 
-import hashlib
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -21,7 +20,3 @@ class Dataset:
 
     def __len__(self) -> int:
         return len(self.labels)
-
-    def fingerprint(self) -> str:
-        """A digest that tells whether a plan was made on exactly these records."""
-        return hashlib.sha256(self.features.tobytes() + self.labels.tobytes()).hexdigest()[:16]

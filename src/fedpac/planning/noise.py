@@ -59,7 +59,7 @@ class Probe:
 def _pressure(trials: Trials, cap: float) -> float:
     """The leakage over what it should come to. No noise removes the floor, so the aim stays above it."""
     floor = float(trials.floor.mean())
-    return float(trials.means().max(initial=1e-4)) / max(AIM * cap, (floor + cap) / 2, 1.1 * floor)
+    return float(trials.means().max(initial=1e-4)) / max(1e-6, AIM * cap, (floor + cap) / 2, 1.1 * floor)
 
 
 def _solve(run: Callable[[float], Trials], cap: float, start: float, least: float) -> float:
@@ -73,7 +73,8 @@ def _solve(run: Callable[[float], Trials], cap: float, start: float, least: floa
         if len(seen) > 1:
             (before, was), (now, found) = list(seen.items())[-2:]
             slope = min(max(-math.log(found / was) / math.log(now / before), 0.2), 3.0)
-        step = min(max((seen[multiplier] / 0.99) ** (1 / slope), 1 / _LARGEST_STEP), _LARGEST_STEP)
+        reach = math.log(_LARGEST_STEP)
+        step = math.exp(min(max(math.log(seen[multiplier] / 0.99) / slope, -reach), reach))
         multiplier = min(max(round_up(multiplier * step), least), most)
     return min((tried for tried in seen if seen[tried] <= _CLOSE_ENOUGH[1]), default=max(seen))
 

@@ -17,7 +17,7 @@ from fedpac.seeds import Seed
 from fedpac.training.federation import Setting
 from fedpac.training.reference import Reference
 
-_BLIND_SPOT = "The attacks fail even without protection, so they cannot vouch for it. "
+_BLIND_SPOT = "The attacks are weak even without protection, so they cannot vouch for it. "
 
 
 @dataclass(frozen=True, eq=False)

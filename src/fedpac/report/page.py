@@ -6,7 +6,7 @@ import jinja2
 
 from fedpac import rounding, sections
 from fedpac.report import charts, pictures
-from fedpac.report.verdict import guarantee, setting_rows, verdict
+from fedpac.report.verdict import exposure, guarantee, setting_rows, verdict
 from fedpac.results.kinds import Measured, Result
 
 
@@ -33,6 +33,7 @@ def render(result: Result) -> str:
             result=result,
             verdict=verdict(result),
             guarantee=guarantee(result.dp),
+            exposure=exposure(result) if isinstance(result, Measured) else "",
             setting=setting_rows(result),
             galleries=[pictures.gallery(each, result.encoding) for each in examples],
         )

@@ -13,6 +13,7 @@ _WEAK_EPSILON = 3.0
 _EMPTY_EPSILON = 20.0
 _PLAINLY_LEAKY = 0.3
 _WIDTH = 100
+_SERVER_ALONE = "the server's attack, without the stronger informed one,"
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ def _sites(result: Result) -> str:
 
 
 def _promise(result: Measured, caps: Caps) -> str:
-    attacks = "the attacks that were run get" if result.leakage.informed else "the server's attack alone gets"
+    attacks = "the attacks that were run get" if result.leakage.informed else f"{_SERVER_ALONE} gets"
     return (
         f"With {_sites(result)} and the planned noise, {attacks} on average at most "
         f"{per_hundred(caps.max_leakage)}% closer to a record than a blind guess does, and at least "
@@ -38,11 +39,16 @@ def _promise(result: Measured, caps: Caps) -> str:
 
 
 def _finding(result: Measured) -> str:
+    leakage, loss = result.leakage, result.utility_loss
+    classes = leakage.informed.by_class if leakage.informed else {}
+    missed = ", ".join(repr(name) for name, each in classes.items() if not each.trials)
     return (
-        f"With {_sites(result)}, the strongest attack got on average {percent(result.leakage.mean)} closer to a "
-        f"record than a blind guess does, where 100% is an exact copy. The model made "
-        f"{100 * abs(result.utility_loss.mean):.1f} {'more' if result.utility_loss.mean >= 0 else 'fewer'} errors "
-        "per 100 cases than unprotected training on all the records."
+        f"With {_sites(result)}, {'the strongest attack' if leakage.informed else _SERVER_ALONE} got on average "
+        f"{percent(leakage.mean)} closer to a record than a blind guess does, where 100% is an exact copy. "
+        f"The true figure may be as high as {rounding.percent_bound(leakage.upper)}"
+        f"{f', as no trial held class {missed}' if missed else ''}. "
+        f"The model made {100 * abs(loss.mean):.1f} {'more' if loss.mean >= 0 else 'fewer'} errors per 100 cases "
+        "than unprotected training on the whole pool."
     )
 
 
@@ -56,17 +62,21 @@ def _open_questions(result: Measured, caps: Caps) -> str:
     return f"{' and '.join(names)} cap{'s' if len(names) > 1 else ''}"
 
 
-_ATTACKS_FAILED = (
-    "The attacks failed even on unprotected uploads, so their failure here is no evidence of privacy. "
-    "Do not treat this setting as safe."
-)
+def _failed_control(result: Measured) -> Verdict:
+    return Verdict(
+        "Inconclusive",
+        "bad",
+        "The control failed: the attacks are weak here even on unprotected uploads, so a low figure is no evidence "
+        f"of privacy. They got {percent(result.leakage.mean)} closer to a record than a blind guess does, and a "
+        "better attack may get far closer. Do not treat this setting as safe.",
+    )
 
 
 def _of_plan(plan: Plan) -> Verdict:
     if plan.status == "certified":
         return Verdict("Certified", "good", _promise(plan, plan.caps))
     if plan.status == "inconclusive":
-        return Verdict("Inconclusive", "bad", _ATTACKS_FAILED)
+        return _failed_control(plan)
     return Verdict(
         "Not certified",
         "bad",
@@ -81,9 +91,9 @@ def _of_audit(audit: Audit) -> Verdict:
         broken = f"The plan does not meet its {_open_questions(audit, audit.caps)} here. "
         return Verdict("Exceeded", "bad", broken + _finding(audit))
     if not audit.leakage.control.passed:
-        return Verdict("Inconclusive", "bad", _ATTACKS_FAILED)
+        return _failed_control(audit)
     if audit.caps is None:
-        tone: Literal["bad", "neutral"] = "bad" if audit.leakage.mean >= _PLAINLY_LEAKY else "neutral"
+        tone: Literal["bad", "neutral"] = "bad" if audit.leakage.upper >= _PLAINLY_LEAKY else "neutral"
         return Verdict("Measured, not certified", tone, _finding(audit))
     if audit.status == "holds":
         return Verdict("The plan holds", "good", _promise(audit, audit.caps))
@@ -108,6 +118,13 @@ def verdict(result: Result) -> Verdict:
     if isinstance(result, TrainingRun):
         return _of_training(result)
     raise TypeError(f"No verdict is defined for {type(result).__name__}.")
+
+
+def exposure(result: Measured) -> str:
+    """A mean can hide single records, so their share stands beside it."""
+    name, worst = max(result.leakage.attackers.items(), key=lambda item: item[1].exposed)
+    records = "records in the worst class" if name == "informed" else "records"
+    return f"Behind the average, {percent(worst.exposed)} of {records} were rebuilt with under half their blind error."
 
 
 def guarantee(dp: DifferentialPrivacy) -> str:
@@ -151,21 +168,20 @@ def _figure_rows(result: Measured) -> list[tuple[str, str]]:
 def as_text(result: Result) -> str:
     said = verdict(result)
     rows = setting_rows(result) + (_figure_rows(result) if isinstance(result, Measured) else [])
-    limits = result.assumptions[0] if isinstance(result, TrainingRun) else _limits(result)
+    limits = f"{exposure(result)} {_limits(result)}" if isinstance(result, Measured) else result.assumptions[0]
     blocks = [
         textwrap.fill(f"{said.title}. {said.sentence}", _WIDTH),
         "\n".join(f"  {name:<20}{value}" for name, value in rows),
         textwrap.fill(f"{guarantee(result.dp)} {limits}", _WIDTH),
     ]
-    if isinstance(result, Plan) and result.advice:
-        wrap = textwrap.TextWrapper(_WIDTH, "- ", "  ", break_on_hyphens=False)
-        blocks.append("\n".join(wrap.fill(line) for line in result.advice))
+    wrap = textwrap.TextWrapper(_WIDTH, "- ", "  ", break_on_hyphens=False)
+    if lines := result.notices + (result.advice if isinstance(result, Plan) else ()):
+        blocks.append("\n".join(wrap.fill(line) for line in lines))
     return "\n\n".join(blocks)
 
 
-def _limits(result: Result) -> str:
-    alone = isinstance(result, Measured) and not result.leakage.informed
-    who = "the server alone" if alone else "these attackers"
+def _limits(result: Measured) -> str:
+    who = "these attackers" if result.leakage.informed else "the server alone"
     return (
         f"The leakage figure covers the rebuilding of features by {who}, on this data and recipe. "
         "It does not cover labels or membership, and a stronger attacker may do better."

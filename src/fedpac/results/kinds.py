@@ -104,8 +104,6 @@ class Measured(Result):
     def _was_attacked(self) -> Self:
         if not self.sites or not self.leakage.attackers:
             raise ValueError("there must be a site and an attacker")
-        if self.samples_per_client not in (None, max(site.samples for site in self.sites)):
-            raise ValueError("samples_per_client must be the count that the sites were measured with")
         return self
 
 
@@ -120,14 +118,19 @@ class Plan(Measured):
     map: tuple[MapPoint, ...]
 
     @model_validator(mode="after")
-    def _status_matches_the_figures(self) -> Self:
+    def _only_a_certified_plan_has_a_count(self) -> Self:
         if (self.status == "certified") != (self.samples_per_client is not None):
             raise ValueError("samples_per_client must be set exactly when the status is certified")
-        within_caps = self.leakage.upper <= self.caps.max_leakage and self.caps.allows(self.dp.epsilon)
-        within_caps &= self.utility_loss.meets(self.caps.max_utility_loss) and self.leakage.control.passed
-        if self.status == "certified" and not within_caps:
-            raise ValueError("the status is certified, but the figures break a cap or the control failed")
         return self
+
+    @classmethod
+    def load(cls, path: str | PathLike[str]) -> Self:
+        """Read a saved plan. One that was edited away from its certificate is refused."""
+        from fedpac.results.integrity import require_unedited
+
+        plan = super().load(path)
+        require_unedited(plan, repr(str(path)))
+        return plan
 
 
 class Audit(Measured):

@@ -54,11 +54,6 @@ def upper_bounds(scores: Scores, alpha: float, planned: int | None = None) -> Sc
     return high
 
 
-def lower_bounds(scores: Scores, alpha: float, planned: int | None = None) -> Scores:
-    """The mirror image of `upper_bounds`."""
-    return 1 - upper_bounds(1 - scores, alpha, planned)
-
-
 def upper_bound(scores: ArrayLike, confidence: float = 0.95) -> float:
     """Bound the mean of i.i.d. scores in [0, 1] from above, at the given confidence.
 
