@@ -12,6 +12,7 @@ from fedpac.auditing.leakage import Evidence, summarise
 from fedpac.auditing.utility import Comparison, loss_bounds, runs_needed
 from fedpac.data.split import split
 from fedpac.planning.certify import certify
+from fedpac.planning.goal import Goal
 from fedpac.planning.pilot import Proposal
 from fedpac.sections import Caps, Control
 from fedpac.seeds import Seed
@@ -44,7 +45,7 @@ def test_the_reported_bound_is_the_worst_classs_betting_bound(wine):
 def test_stopping_early_uses_the_first_trials_in_their_order(wine):
     fresh = evidence_for(wine, 20, NOISY, 120)
     early, full = fresh.until_decided(0.2), fresh.in_full()
-    assert early.holds(0.2) and len(early.trials) < 60 and len(early.finished().trials) == 120
+    assert early.holds(0.2) and len(early.trials) < 60
     for short, long in zip(early.trials.by_group(), full.trials.by_group(), strict=True):
         np.testing.assert_allclose(short, long[: len(short)], atol=2e-3)
 
@@ -97,7 +98,7 @@ def certified(wine):
         settings = [setting_for(wine, samples, spec, rate=rate, rounds=8) for samples, spec, rate in ladder]
         proposal = Proposal(settings, [(suite_for(wine, settings[0], "informed"), 40)])
         caps = Caps(max_leakage=0.4, max_utility_loss=0.45, max_epsilon=None)
-        return certify(wine, proposal, caps, reference, test, Seed(0))
+        return certify(wine, Goal(caps, ("informed",), 0, 40, False, len(test)), proposal, reference, test, Seed(0))
 
     return run
 

@@ -18,7 +18,7 @@ from fedpac.data.loading import Source, load
 from fedpac.results.kinds import Audit
 from fedpac.sections import Attacker
 
-_PLAN_TRIALS_FACTOR = 1.5  # A plan sits close to its caps, so fresh trials need a few more to confirm it.
+_PLAN_TRIALS_FACTOR = 3  # A plan's trials stopped as soon as they passed, and fresh ones may need more.
 
 
 def _planned_trials(recipe: Recipe, attacker: str | None, trials: int | None) -> dict[Attacker, int]:
@@ -27,7 +27,7 @@ def _planned_trials(recipe: Recipe, attacker: str | None, trials: int | None) ->
     if attacker is None:
         attacker = next(iter(earlier)) if len(earlier) == 1 else defaults.ATTACKER
     attackers = check_attackers(attacker, recipe)
-    usual = {name: max(round(_PLAN_TRIALS_FACTOR * earlier.get(name, 0)), defaults.AUDIT_TRIALS) for name in attackers}
+    usual = {name: max(_PLAN_TRIALS_FACTOR * earlier.get(name, 0), defaults.AUDIT_TRIALS) for name in attackers}
     return dict.fromkeys(attackers, trials) if trials else usual
 
 
@@ -67,7 +67,7 @@ def audit(
         job.require_attack_memory()
         setting, pictures = job.tuned_setting(), show_records or recipe.dataset.public
         status, findings = audit_setting(
-            job.bench, setting, job.reference(), recipe.test, planned, caps, job.seed("audit"), pictures
+            job.bench, setting, job.reference(), recipe.test, planned, caps, trials is None, job.seed("audit"), pictures
         )
         if caps and not caps.allows(job.privacy(setting).epsilon):
             status = "exceeded"

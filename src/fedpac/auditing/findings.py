@@ -46,6 +46,7 @@ def audit_setting(
     test: Records,
     trials: Mapping[Attacker, int],
     caps: Caps | None,
+    stop_early: bool,
     seed: Seed,
     pictures: bool,
 ) -> tuple[AuditStatus, Findings]:
@@ -54,10 +55,12 @@ def audit_setting(
     for attacker, planned in trials.items():
         bench.engine.progress.stage(f"Choosing the {attacker} attacker's members")
         suite = choose_suite(bench, [setting], attacker, seed.child("pilot"))
-        bench.engine.progress.stage(f"Attacking {planned} runs as the {attacker} attacker")
+        bench.engine.progress.stage(
+            f"Attacking {'up to ' if caps and stop_early else ''}{planned} runs as the {attacker} attacker"
+        )
         bench.engine.progress.expect(planned)
         fresh = Evidence(bench, setting, suite, seed.child("leakage"), planned)
-        evidence.append(fresh.finished() if caps else fresh.in_full())
+        evidence.append(fresh.until_decided(caps.max_leakage) if caps and stop_early else fresh.in_full())
     bench.engine.progress.stage("Measuring utility")
     comparison = compare(bench, setting, reference, test, seed.child("utility"))
     findings = conclude(evidence, comparison, seed, pictures)

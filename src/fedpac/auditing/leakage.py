@@ -35,13 +35,8 @@ class Evidence:
     def _extended(self, count: int, classes: tuple[int, ...] = ()) -> "Evidence":
         done = sum(len(part) for part in self.parts)
         more = range(done, min(done + count, self.planned))
-        if not more:
-            return self
         part = run_trials(self.bench, self.setting, replace(self.suite, classes=classes), self.seed, more)
         return replace(self, parts=(*self.parts, part))
-
-    def _over(self, level: float) -> tuple[int, ...]:
-        return tuple(np.flatnonzero(self.uppers() > level).tolist()) if self.parts else ()
 
     def in_full(self) -> "Evidence":
         """All the planned trials, on every class."""
@@ -50,26 +45,14 @@ class Evidence:
     def until_decided(self, cap: float) -> "Evidence":
         """Stop attacking a group once it is shown to be under the cap, and stop altogether once one is
         shown to be over it. The bound holds at every step, so it allows both."""
-        evidence = self
-        while (longer := evidence._extended(self._batch, evidence._over(cap))) is not evidence:
-            evidence = longer
-            if evidence.holds(cap) or evidence.exceeds(cap):
+        batch = max(_BATCH, 2 * self.bench.engine.workers, self.planned // 32)
+        evidence = self._extended(batch)
+        while len(evidence.trials) < self.planned and not evidence.exceeds(cap):
+            undecided = tuple(np.flatnonzero(evidence.uppers() > cap).tolist())
+            if not undecided:
                 break
+            evidence = evidence._extended(batch, undecided)
         return evidence
-
-    def finished(self) -> "Evidence":
-        """All the planned trials, on every class that is not yet shown to be under the worst one's mean."""
-        evidence = self
-        while True:
-            worst = evidence.trials.means().max() if evidence.parts else 0.0
-            if (longer := evidence._extended(self._batch, evidence._over(worst))) is evidence:
-                return evidence
-            evidence = longer
-
-    @property
-    def _batch(self) -> int:
-        """How many trials pass between two looks at the bound."""
-        return max(_BATCH, 2 * self.bench.engine.workers, self.planned // 16)
 
     def uppers(self) -> Values:
         """One bound per group. All must hold, so they need not share α. None lies under its own mean."""

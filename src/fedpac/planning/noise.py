@@ -16,11 +16,12 @@ from fedpac.seeds import Seed
 from fedpac.training.federation import Setting
 
 AIM = 0.8  # The share of the cap that the mean leakage should come to.
+_AIM_OVER_FLOOR = 0.7  # The share of the way from the server's floor to the cap, where that is more.
 _MULTIPLIER_RANGE = (0.1, 1000.0)
 _CLOSE_ENOUGH = (0.93, 1.03)
 _LARGEST_STEP = 4.0
 _MOST_STEPS = 6
-_SPARE_TRIALS = {"server": 1.4, "informed": 2.0}  # The pilot's margin is itself an estimate.
+_SPARE_TRIALS = 2.5  # The pilot's margin is itself an estimate, and trials that are not needed are not run.
 _FEWEST_TRIALS = 32
 _FIRST_LOOK = 24
 
@@ -59,7 +60,9 @@ class Probe:
 def _pressure(trials: Trials, cap: float) -> float:
     """The leakage over what it should come to. No noise removes the floor, so the aim stays above it."""
     floor = float(trials.floor.mean())
-    return float(trials.means().max(initial=1e-4)) / max(1e-6, AIM * cap, (floor + cap) / 2, 1.1 * floor)
+    return float(trials.means().max(initial=1e-4)) / max(
+        1e-6, AIM * cap, floor + _AIM_OVER_FLOOR * (cap - floor), 1.1 * floor
+    )
 
 
 def _solve(run: Callable[[float], Trials], cap: float, start: float, least: float) -> float:
@@ -108,4 +111,4 @@ def trials_needed(suite: Suite, pilot: Trials, cap: float, alpha: float) -> int:
         bet = min(slack / moment, 0.9 / (1 - cap))
         growth = (bet * slack - bet**2 * moment / 2) * len(scores) / len(pilot)
         needed = max(needed, math.log(1 / alpha) / growth)
-    return min(max(8 * math.ceil(_SPARE_TRIALS[suite.attacker] * needed / 8), _FEWEST_TRIALS), MOST_TRIALS)
+    return min(max(8 * math.ceil(_SPARE_TRIALS * needed / 8), _FEWEST_TRIALS), MOST_TRIALS)

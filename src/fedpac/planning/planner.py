@@ -36,7 +36,7 @@ def find_plan(
     warn_of_limits(bench, goal)
     forecast = Forecaster(bench, goal, reference, seed.child("pilot", "utility"))
     proposal = run_pilot(bench, goal, recipe, forecast, seed.child("pilot"))
-    certificate = certify(bench, proposal, goal.caps, reference, test, seed.child("certificate"))
+    certificate = certify(bench, goal, proposal, reference, test, seed.child("certificate"))
     findings = conclude(certificate.evidence, certificate.comparison, seed, pictures)
     points = survey(certificate.evidence, findings, forecast, seed.child("map"))
     control = findings.leakage.control

@@ -14,15 +14,17 @@ from fedpac.sections import UtilityLoss
 from fedpac.seeds import Seed
 from fedpac.training.federation import Setting
 from fedpac.training.reference import Reference
-from fedpac.training.tuning import tune_learning_rate
+from fedpac.training.tuning import TUNING_RUNS, tune_learning_rate
 
 ROUGH_RUNS = 12
 _COUNT_STEP = 1.07
 _SHARED_SPREAD = 0.75  # About this much of a paired difference's spread is common to all runs.
 # The auxiliary and the test part disagree by luck. These are the forecasts, in standard errors of that
-# disagreement from the cap, at which the candidates stand: from nearly sure to pass, to a long shot.
-_RUNGS = (-2.5, -0.5, 0.7, 1.8)
-_LEAD = 1.3
+# disagreement from the cap, at which the first, the second and the last candidate stand.
+_SURE, _LIKELY, _BOLD = -2.0, -0.6, 1.8
+_LATER_RUNGS = 4
+_LEAST_GAP = 1.1  # A candidate closer than this to the one before would not repay its trials.
+_LEAD = 1.2
 
 
 @dataclass(frozen=True)
@@ -39,11 +41,11 @@ class Forecaster:
         self._bench, self._goal, self._reference, self._seed = bench, goal, reference, seed
         self._known: dict[tuple[Setting, int | None], Forecast] = {}
 
-    def tuned(self, setting: Setting) -> Setting:
+    def tuned(self, setting: Setting, runs: int = TUNING_RUNS) -> Setting:
         if not self._goal.tune_rate:
             return setting
         bench = self._bench
-        return tune_learning_rate(bench.engine, setting, bench.data, bench.metric, self._seed.child("rate"))
+        return tune_learning_rate(bench.engine, setting, bench.data, bench.metric, self._seed.child("rate"), runs)
 
     def __call__(self, setting: Setting, runs: int | None = None) -> Forecast:
         """Train as many fresh runs as the certificate would, or `runs` of them."""
@@ -84,12 +86,15 @@ class Forecaster:
 
     def rough_count(self, setting: Setting) -> Setting:
         """About the m that this protection needs, with a rate that suits it."""
-        return self.tuned(self._smallest(self.tuned(setting), 0.0, ROUGH_RUNS))
+        return self.tuned(self._smallest(self.tuned(setting), 0.0, ROUGH_RUNS), 4 * TUNING_RUNS)
 
     def ladder(self, setting: Setting) -> list[Setting]:
         """The candidates, safest first. They lie close together, and share one learning rate."""
         setting = self.rough_count(setting)
-        counts = [self._smallest(setting, offset).client.samples for offset in _RUNGS]
+        sure, likely, bold = (self._smallest(setting, offset).client.samples for offset in (_SURE, _LIKELY, _BOLD))
         # If the first fails, nothing is certified. So it keeps its distance even where the forecast is steep.
-        counts[0] = min(max(counts[0], round(two_digits(_LEAD * counts[1] + 1))), self.most_samples(setting))
-        return [setting.with_client(samples=count) for count in sorted(set(counts), reverse=True)]
+        counts = [min(max(sure, round(two_digits(_LEAD * likely + 1))), self.most_samples(setting))]
+        for count in np.geomspace(likely, bold, _LATER_RUNGS):
+            if _LEAST_GAP * round(two_digits(count)) <= counts[-1]:
+                counts.append(round(two_digits(count)))
+        return [setting.with_client(samples=count) for count in counts]

@@ -19,7 +19,7 @@ from fedpac.seeds import Seed
 from fedpac.training.evaluation import Mistakes, error_rates, mistakes
 from fedpac.training.federation import Setting, draw_clients, endless_rounds, is_finite
 
-_TUNING_RUNS = 8
+TUNING_RUNS = 8
 _RATE_STEP = 1.5
 _MOST_RATE_STEPS = 12
 LEARNING_RATE_RANGE = (1e-12, 1e12)
@@ -53,7 +53,9 @@ def usual_learning_rate(protection: Protection) -> float:
     return 2.0 / min(clip, 7.0) if clip else 0.2
 
 
-def tune_learning_rate(engine: Engine, setting: Setting, data: Development, metric: Metric, seed: Seed) -> Setting:
+def tune_learning_rate(
+    engine: Engine, setting: Setting, data: Development, metric: Metric, seed: Seed, runs: int = TUNING_RUNS
+) -> Setting:
     """Walk from the setting's rate towards a lower auxiliary error.
 
     A rate is judged by its mean error plus one deviation, because a plan answers for its bad runs too.
@@ -66,7 +68,7 @@ def tune_learning_rate(engine: Engine, setting: Setting, data: Development, metr
 
     best = 0
     while untried := [s for s in (best, best - 1, best + 1) if s not in errors and abs(s) <= _MOST_RATE_STEPS]:
-        outcomes = fresh_runs(engine, [at(s) for s in untried], data.pool, data.auxiliary, seed, _TUNING_RUNS)
+        outcomes = fresh_runs(engine, [at(s) for s in untried], data.pool, data.auxiliary, seed, runs)
         for step, (wrong, diverged) in zip(untried, outcomes, strict=True):
             rates = error_rates(wrong, data.auxiliary.labels, metric)
             errors[step] = math.inf if diverged.any() else float(rates.mean() + rates.std())
