@@ -20,9 +20,8 @@ if __name__ == "__main__":
     recipe = check_recipe(fedpac.load("digits"), Wishes(*[None] * 8), 1, plan)
     by_class = [each.mean for each in plan.leakage.informed.by_class.values()]
     with start_job(recipe, "auto", None, quiet=True) as job:
-        print(
-            "| attacker | trials | best single member | the plan's members | all members |\n| --- | --- | --- | --- | --- |"
-        )
+        print("| attacker | trials | best single member | the plan's members | all members |")
+        print("| --- | --- | --- | --- | --- |")
         for attacker, measured in plan.leakage.attackers.items():
             names, seed = applicable(SUITES[attacker], job.bench.prior), job.seed("whole suite")
             suite = core_suite(job.bench, recipe.setting, attacker, seed)

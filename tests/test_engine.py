@@ -80,3 +80,9 @@ def test_cuda_gives_the_cpus_scores(digits, attacker):
 def test_running_out_of_memory_is_a_plain_error():
     with pytest.raises(fedpac.FedPACError, match="out of memory"), engines.start_engine("cpu") as engine:
         list(engine.map(torch.empty, [2**58]))
+
+
+def test_data_too_wide_for_the_prior_is_refused_before_it_is_fitted():
+    wide = np.random.default_rng(0).random((40, 200_000), dtype=np.float32), np.arange(40) % 2
+    with pytest.raises(fedpac.InputError, match="GB"):
+        fedpac.audit((wide[0].reshape(40, 400, 500), wide[1]), samples=2, protection="none", **SMALL)

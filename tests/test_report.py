@@ -120,3 +120,8 @@ def test_copied_rows_a_loose_delta_and_other_records_are_pointed_out(small_plan)
     cancer = fedpac.load("breast-cancer")
     assert notices(cancer, plan=small_plan, quiet=True) == ""
     assert "other records" in notices(replace(cancer, features=cancer.features * 1.1), plan=small_plan, quiet=True)
+
+
+@pytest.mark.parametrize(("delta", "shown"), [(1e-5, "1 in 100,000"), (0.003, "1 in 333"), (1e-12, "1e-12")])
+def test_delta_reads_as_odds_that_do_not_flatter_it(delta, shown):
+    assert rounding.odds(delta) == shown

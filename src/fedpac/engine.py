@@ -26,7 +26,7 @@ Outcome = TypeVar("Outcome")
 _CPU_CHUNK_BYTES = 64 * 2**20
 _GPU_MEMORY_SHARE = 0.25
 _LEAST_SHARED_FLOATS = 750_000  # Under this, workers lose more time to Python's lock than they gain.
-_SMALLER = "Use a smaller model, fewer rounds or fewer samples."
+_SMALLER = "Use a smaller model, or fewer rounds, samples or features."
 
 
 def resolve_device(name: object) -> torch.device:

@@ -41,3 +41,7 @@ def percent_bound(value: float) -> str:
 
 def epsilon(value: float) -> str:
     return f"{_ceiling(value, 2):g}" if value < 100 else f"{math.ceil(value):,}"
+
+
+def odds(chance: float) -> str:
+    return f"1 in {math.floor(round(1 / chance, 3)):,}" if chance >= 1e-9 else f"{chance:g}"

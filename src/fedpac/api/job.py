@@ -48,9 +48,11 @@ class Job:
 
     def require_attack_memory(self) -> None:
         """Refuse at once what the lightest attack could not hold, before time goes into training."""
-        setting = self.recipe.setting
+        setting, data, engine = self.recipe.setting, self.bench.data, self.bench.engine
+        # The workers share one prior, whose fitting holds a few covariances per class in float64.
+        engine.require_memory(8 * data.classes * data.width**2 // engine.workers)
         lightest = core_suite(self.bench, setting, "informed", self.seed("memory"))
-        self.bench.engine.require_memory(trial_floats(self.bench, setting, lightest))
+        engine.require_memory(trial_floats(self.bench, setting, lightest))
 
     def reference(self) -> Reference:
         """It belongs to the split, so a plan and its audits measure from the same one."""

@@ -24,7 +24,7 @@ _SHARED_SPREAD = 0.75  # About this much of a paired difference's spread is comm
 _SURE, _LIKELY, _BOLD = -2.0, -0.6, 1.8
 _LATER_RUNGS = 4
 _LEAST_GAP = 1.1  # A candidate closer than this to the one before would not repay its trials.
-_LEAD = 1.2
+_LEAD = 1.2  # The first candidate has at least this many times the records of the second.
 
 
 @dataclass(frozen=True)

@@ -133,7 +133,7 @@ def guarantee(dp: DifferentialPrivacy) -> str:
         return "There is no differential privacy guarantee: nothing limits what a stronger attacker could learn."
     sentence = (
         f"Against every possible attacker, one {dp.unit} has differential privacy with "
-        f"epsilon {rounding.epsilon(dp.epsilon)} (delta {dp.delta:g})."
+        f"epsilon {rounding.epsilon(dp.epsilon)} (delta {rounding.odds(dp.delta)})."
     )
     if dp.epsilon > _EMPTY_EPSILON:
         sentence += " An epsilon this large guarantees next to nothing."

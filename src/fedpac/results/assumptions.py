@@ -8,7 +8,7 @@ _SERVER = (
 )
 _EPSILON = (
     "Epsilon holds against every attacker, for zeroing one record. It covers the training run, not the planning "
-    "or the column means in this file, and a person with several records is protected less."
+    "or the stored encoding, and a person with several records is protected less."
 )
 
 
