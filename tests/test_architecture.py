@@ -7,8 +7,9 @@ import fedpac
 
 SOURCE = Path(fedpac.__file__).parent
 FLOORS = [
-    {"stats", "checks", "defaults", "errors", "examples", "files", "progress", "rounding", "sections", "seeds"},
-    {"data", "models", "protections", "engine", "randomness"},
+    {"stats", "theory"}
+    | {"checks", "defaults", "errors", "examples", "files", "progress", "rounding", "sections", "seeds"},
+    {"data", "encryption", "models", "protections", "engine", "randomness"},
     {"training"},
     {"attacks"},
     {"auditing"},
