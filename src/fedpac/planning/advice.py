@@ -1,15 +1,20 @@
 """When nothing is certified: which cap failed, by how much, and what would help."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
 
 from fedpac import rounding
 from fedpac.auditing.bench import Bench
 from fedpac.auditing.findings import Findings
 from fedpac.data.split import POOL_SHARE, TEST_SHARE
 from fedpac.planning.goal import Goal, tightest_utility_cap
-from fedpac.planning.noise import AIM, gaussian_of
-from fedpac.sections import MapPoint
+from fedpac.planning.noise import AIM, gaussian_of, with_multiplier
+from fedpac.sections import MapPoint, UtilityLoss
+from fedpac.training.federation import Setting
+
+Retest: TypeAlias = Callable[[Setting], UtilityLoss]
+"""Tunes a setting's rate, and bounds its utility loss on the test part."""
 
 _HEADROOM = 1.25  # A cap right at a measured bound would fail half of the time.
 _LOOSEST_USEFUL_CAP = 0.6
@@ -43,27 +48,29 @@ def _failures(goal: Goal, findings: Findings) -> Iterator[str]:
         )
 
 
-def _reachable_caps(bench: Bench, goal: Goal, findings: Findings, points: Sequence[MapPoint]) -> Iterator[str]:
-    """The strictest workable pair of caps, and one that trades leakage for a clearly better model."""
-    setting, caps, loss = findings.setting, goal.caps, findings.utility_loss
-    multiplier, pairs = gaussian_of(setting).multiplier, []
-    if loss.beats_constant:
-        held = findings.leakage.upper <= caps.max_leakage
-        pairs.append((caps.max_leakage if held else findings.leakage.mean / AIM, loss.upper))
+def _reachable_caps(
+    bench: Bench, goal: Goal, findings: Findings, points: Sequence[MapPoint], retest: Retest
+) -> Iterator[str]:
+    """The strictest workable pair of caps, and one that trades leakage for a clearly better model.
+
+    The map's few runs on few records flatter a model, so a point is tested as a certificate would test it.
+    """
+    setting, caps = findings.setting, goal.caps
     most = max(point.samples for point in points)
-    tightest = tightest_utility_cap(bench, goal.test_records)  # The map's few records may flatter a model.
-    for point in sorted(points, key=lambda point: -point.multiplier):
-        allowed = goal.least_multiplier <= point.multiplier < multiplier
-        if allowed and point.samples == most and point.beats_constant and point.leakage is not None:
-            pairs.append((point.leakage / AIM, max(point.utility_upper, tightest)))
     offered: list[float] = []
-    for leakage, utility in pairs:
-        leakage_cap = caps.max_leakage if leakage <= caps.max_leakage else rounding.round_up(leakage)
-        utility_cap = (
-            caps.max_utility_loss if utility <= caps.max_utility_loss else rounding.round_up(_HEADROOM * utility)
-        )
+    for point in sorted(points, key=lambda point: -point.multiplier):
+        allowed = goal.least_multiplier <= point.multiplier <= gaussian_of(setting).multiplier
+        if not allowed or point.samples != most or point.leakage is None or len(offered) == 2:
+            continue
+        loss = retest(with_multiplier(setting.with_client(samples=most), point.multiplier))
+        utility = _HEADROOM * max(loss.upper, point.utility_upper)
+        # A model that only just beats the constant guess will not do so in the next search.
+        if not loss.beats_constant or utility > loss.constant_error - loss.reference_error:
+            continue
+        leakage_cap = max(caps.max_leakage, rounding.round_up(_HEADROOM * max(point.leakage, 1e-3) / AIM))
+        utility_cap = max(caps.max_utility_loss, rounding.round_up(max(utility, 1e-3)))
         is_new = (leakage_cap, utility_cap) != (caps.max_leakage, caps.max_utility_loss)
-        is_better = len(offered) < 2 and utility_cap < 0.8 * min(offered, default=math.inf)
+        is_better = utility_cap < 0.8 * min(offered, default=math.inf)
         if is_new and is_better and max(leakage_cap, utility_cap) <= _LOOSEST_USEFUL_CAP:
             offered.append(utility_cap)
             yield f"These caps look reachable: --max-leakage {leakage_cap:g} --max-utility-loss {utility_cap:g}."
@@ -90,8 +97,8 @@ def _more_records(bench: Bench, goal: Goal, findings: Findings, points: Sequence
         yield "Even little noise loses too much with this recipe. Try more --rounds, more --clients or another --model."
 
 
-def advise(bench: Bench, goal: Goal, findings: Findings, points: Sequence[MapPoint]) -> tuple[str, ...]:
-    advice = [*_failures(goal, findings), *_reachable_caps(bench, goal, findings, points)]
+def advise(bench: Bench, goal: Goal, findings: Findings, points: Sequence[MapPoint], retest: Retest) -> tuple[str, ...]:
+    advice = [*_failures(goal, findings), *_reachable_caps(bench, goal, findings, points, retest)]
     advice += _more_records(bench, goal, findings, points)
     if goal.caps.max_epsilon and gaussian_of(findings.setting).multiplier == goal.least_multiplier:
         advice.append(f"The epsilon cap of {goal.caps.max_epsilon:g} sets the noise. A larger one would allow less.")

@@ -21,7 +21,7 @@ _MULTIPLIER_RANGE = (0.1, 1000.0)
 _CLOSE_ENOUGH = (0.93, 1.03)
 _LARGEST_STEP = 4.0
 _MOST_STEPS = 6
-_SPARE_TRIALS = 2.5  # The pilot's margin is itself an estimate, and trials that are not needed are not run.
+_SPARE_TRIALS = 5  # The pilot's margin is itself an estimate, and trials that are not needed are not run.
 _FEWEST_TRIALS = 32
 _FIRST_LOOK = 24
 

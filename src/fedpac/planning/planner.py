@@ -5,6 +5,7 @@ from typing import Literal
 
 from fedpac.auditing.bench import Bench
 from fedpac.auditing.findings import Findings, conclude
+from fedpac.auditing.utility import compare
 from fedpac.data.split import Records
 from fedpac.planning.advice import advise
 from fedpac.planning.certify import certify
@@ -12,7 +13,7 @@ from fedpac.planning.goal import Goal, warn_of_limits
 from fedpac.planning.pilot import run_pilot
 from fedpac.planning.samples import Forecaster
 from fedpac.planning.survey import survey
-from fedpac.sections import Candidate, MapPoint
+from fedpac.sections import Candidate, MapPoint, UtilityLoss
 from fedpac.seeds import Seed
 from fedpac.training.federation import Setting
 from fedpac.training.reference import Reference
@@ -45,4 +46,9 @@ def find_plan(
         return Planned("inconclusive", findings, certificate.candidates, points, (_BLIND_SPOT + cure,))
     if certificate.passed:
         return Planned("certified", findings, certificate.candidates, points, ())
-    return Planned("not_certified", findings, certificate.candidates, points, advise(bench, goal, findings, points))
+
+    def retest(setting: Setting) -> UtilityLoss:
+        return compare(bench, forecast.tuned(setting), reference, test, seed.child("advice")).summary()
+
+    advice = advise(bench, goal, findings, points, retest)
+    return Planned("not_certified", findings, certificate.candidates, points, advice)
