@@ -22,8 +22,8 @@ _LARGEST_EPSILON = _LARGEST_MU**2 / 2
 _MOST_STEPS = 10**15
 _LEAST_MULTIPLIER_EXPONENT = -12
 
-_STEP_POINTS = 2**13
-_RUN_POINTS = 2**19
+_STEP_POINTS = 2**12
+_RUN_POINTS = 2**18
 # Outside this spread of one step's losses, dp-accounting's exponentials lose their digits or overflow.
 _LOSS_SPREAD = (1e-7, 600.0)
 _TAIL_MASS = 1e-15
