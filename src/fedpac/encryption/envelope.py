@@ -1,0 +1,110 @@
+"""The bytes of an encrypted upload or sum: what it claims to be, its chunks, and a checksum."""
+
+import struct
+import zlib
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedpac.encryption.parameters import LARGEST_CHUNK_BYTES, MOST_CLIENTS
+from fedpac.errors import InputError
+
+FORMAT = 1
+_MAGIC = b"FedPACct"
+_START = struct.Struct("<8sH")  # magic, format
+_FIELDS = struct.Struct("<16sBdI16sB")  # fingerprint, bits, range, clients, weights' digest, axes
+_WORD = struct.Struct("<I")
+_MOST_AXES = 64  # NumPy's limit.
+
+
+@dataclass(frozen=True)
+class Header:
+    """What all the uploads in one sum must share."""
+
+    fingerprint: str
+    bits: int
+    range: float
+    clients: int
+    weights_digest: bytes
+    shape: tuple[int, ...]
+
+    def to_bytes(self) -> bytes:
+        fields = (bytes.fromhex(self.fingerprint), self.bits, self.range, self.clients, self.weights_digest)
+        return _FIELDS.pack(*fields, len(self.shape)) + b"".join(map(_WORD.pack, self.shape))
+
+    def require(self, expected: "Header") -> None:
+        for name, found, wanted in (
+            ("shape", self.shape, expected.shape),
+            ("bits", self.bits, expected.bits),
+            ("range", self.range, expected.range),
+            ("count of clients", self.clients, expected.clients),
+            ("weights' digest", self.weights_digest.hex(), expected.weights_digest.hex()),
+        ):
+            if found != wanted:
+                raise InputError(
+                    f"A ciphertext has {found} for its {name}, where {wanted} is expected. "
+                    "Give every client the same model, encoding and weights."
+                )
+
+
+@dataclass(frozen=True)
+class Envelope:
+    header: Header
+    members: frozenset[int]
+    """The clients whose uploads are in the sum."""
+    chunks: tuple[bytes, ...]
+
+    def to_bytes(self) -> bytes:
+        present = np.zeros(self.header.clients, dtype=bool)
+        present[list(self.members)] = True
+        parts = [_START.pack(_MAGIC, FORMAT), self.header.to_bytes(), np.packbits(present).tobytes()]
+        for chunk in self.chunks:
+            parts += [_WORD.pack(len(chunk)), chunk]
+        body = b"".join(parts)
+        return body + _WORD.pack(zlib.crc32(body))
+
+
+def largest_size(chunks: int, clients: int) -> int:
+    """The most bytes that an envelope takes, whatever its shape."""
+    header = _START.size + _FIELDS.size + _MOST_AXES * _WORD.size + (clients + 7) // 8
+    return header + chunks * (_WORD.size + LARGEST_CHUNK_BYTES) + _WORD.size
+
+
+def damaged(reason: str) -> InputError:
+    return InputError(f"A ciphertext is damaged: {reason}. Have it sent again.")
+
+
+def open_envelope(content: bytes) -> Envelope:
+    if not isinstance(content, bytes) or len(content) < _START.size or not content.startswith(_MAGIC):
+        raise InputError("This is not a FedPAC ciphertext. Pass the bytes that encrypt or add returned.")
+    _, version = _START.unpack_from(content)
+    if version != FORMAT:
+        raise InputError(
+            f"A ciphertext has format {version}, and this FedPAC reads {FORMAT}. Run the same FedPAC at every site."
+        )
+    body = memoryview(content)[: -_WORD.size]
+    if _WORD.pack(zlib.crc32(body)) != content[-_WORD.size :]:
+        raise damaged("its checksum does not match")
+    position = _START.size
+
+    def take(size: int) -> bytes:
+        nonlocal position
+        position += size
+        if position > len(body):
+            raise damaged("it ends early")
+        return bytes(body[position - size : position])
+
+    def take_word() -> int:
+        return int.from_bytes(take(_WORD.size), "little")
+
+    fingerprint, bits, limit, clients, digest, axes = _FIELDS.unpack(take(_FIELDS.size))
+    if clients > MOST_CLIENTS or axes > _MOST_AXES:
+        raise damaged(f"it claims {clients:,} clients and {axes} axes")
+    header = Header(fingerprint.hex(), bits, limit, clients, digest, tuple(take_word() for _ in range(axes)))
+    present = np.unpackbits(np.frombuffer(take((clients + 7) // 8), dtype=np.uint8), count=clients)
+    if not present.any():
+        raise damaged("it names no client")
+    chunks = []
+    while position < len(body):
+        chunks.append(take(take_word()))
+    return Envelope(header, frozenset(np.flatnonzero(present).tolist()), tuple(chunks))
