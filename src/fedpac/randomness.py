@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,10 +11,19 @@ from fedpac.seeds import Seed
 
 
 class Noise(Protocol):
-    """Where a protection gets its randomness."""
+    """Where a client gets its randomness."""
 
     def normal_like(self, tensor: Tensor) -> Tensor:
         """Fresh standard normal values, in the shape of `tensor`."""
+
+    def laplace_like(self, tensor: Tensor) -> Tensor:
+        """Fresh Laplace values of scale 1, in the shape of `tensor`."""
+
+    def bernoulli(self, chance: float, *shape: int) -> Tensor:
+        """Ones with that chance and zeros otherwise, as [trial, *shape]."""
+
+    def generator(self, trial: int) -> torch.Generator:
+        """For a user's own protection. `trial` counts from the first of the chunk."""
 
 
 class TrialStreams:
@@ -34,6 +44,18 @@ class TrialStreams:
 
     def normal_like(self, tensor: Tensor) -> Tensor:
         return self.normal(*tensor.shape[1:])
+
+    def laplace_like(self, tensor: Tensor) -> Tensor:
+        first, second, third, fourth = self.normal(4, *tensor.shape[1:]).unbind(1)
+        return (first * second).addcmul_(third, fourth)  # This sum of products of normal values is Laplace.
+
+    def bernoulli(self, chance: float, *shape: int) -> Tensor:
+        """Not from the noise's stream, so that a run with and without noise draws the same minibatches."""
+        draws = np.stack([each.random(shape) < chance for each in self._dealers])
+        return torch.from_numpy(draws).to(self.device, torch.float32)
+
+    def generator(self, trial: int) -> torch.Generator:
+        return self._normals[trial]
 
     def permutation(self, count: int) -> Tensor:
         """The numbers below `count` in random order, as [trial, count]."""

@@ -19,12 +19,12 @@ class AuxiliaryRecords:
 
     def _weigh(self, view: View) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
         """Per class: its span, its mask, the candidates, and their weights [trial, record, candidate]."""
-        remainders = view.observation.each_alone(view.replay(view.blind).shares)
+        view, remainders = view.each_alone(view.blind)
         precision = view.precision(self.doubt)
         for label, span, has in class_spans(view.labels):
             candidates = (view.prior.smoothed if self.smoothed else view.prior.records)[label]
             shares = view.replay_shared(candidates.T[None, None], view.labels.new_full((1, 1, 1), label))
-            fit = remainders.inner_pairs(span, shares).sub_(shares.squared_norms, alpha=0.5)
+            fit = remainders.fit_pairs(span, shares, view.used)
             yield span, has, candidates, fit.mul_(precision).sum(1).softmax(2)
 
     def __call__(self, view: View) -> Tensor:

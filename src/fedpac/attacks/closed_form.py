@@ -10,7 +10,7 @@ _DOUBT = 1e-3  # About what float32 leaves of an upload once the other records a
 def first_layer(view: View) -> Tensor:
     """Each row of that layer's gradient is the record times the row's bias gradient, so regressing the
     rows on the bias gradients, over all rounds, gives the record. Without noise it is exact."""
-    remainders = view.observation.each_alone(view.replay(view.blind).shares)
+    view, remainders = view.each_alone(view.blind)
     rows = remainders.first_layer_rows(remainders.first_layer_bias() * view.precision(_DOUBT))
     weight = rows[:, :, -1:]
     # A record that leaves no trace in this layer keeps its blind guess.

@@ -12,6 +12,7 @@ from torch import Tensor
 from fedpac.attacks.descent import Descent
 from fedpac.attacks.levels import Levels
 from fedpac.attacks.view import View
+from fedpac.models.factors import dot, over_steps
 
 _SWEEPS = 3
 _MOST_MOVES = 24  # Per record and sweep, the most promising first.
@@ -22,9 +23,9 @@ class _Search:
     """Each record is searched by itself. A state is each column's level: [trial, 1, feature, record]."""
 
     def __init__(self, view: View, levels: Levels, rough: Tensor) -> None:
-        self._view, self._levels, self._rough = view, levels, rough
-        self._remainders = view.observation.each_alone(view.replay(rough).shares)
-        self._precision = view.precision(_DOUBT)
+        self._levels, self._rough = levels, rough
+        self._view, self._remainders = view.each_alone(rough)
+        self._precision = self._view.precision(_DOUBT)
         self.log_shares = levels.log_shares[view.labels].mT  # [trial, 1, level, record]
 
     def records(self, state: Tensor) -> Tensor:
@@ -32,8 +33,7 @@ class _Search:
         return self._levels.values[state].where(state >= 0, self._rough)
 
     def log_posterior(self, state: Tensor) -> Tensor:
-        shares = self._view.replay(self.records(state)).shares
-        fit = (self._remainders.inner_each(shares) - shares.squared_norms / 2) * self._precision
+        fit = self._remainders.fit(self._view.replay(self.records(state)).shares) * self._precision
         prior = self.log_shares.gather(2, state.clamp_min(0)) * (state >= 0)
         return fit.sum(1, keepdim=True) + prior.sum(2, keepdim=True)
 
@@ -41,7 +41,8 @@ class _Search:
         """What moving to each level would gain, by the slope and the first layer's curvature."""
         columns, records = self._levels.columns, self.records(state)
         update = self._view.replay(records)
-        curvature = (update.shares.layer_norms[0][0] * self._precision).sum(1, keepdim=True)
+        errors = over_steps(update.shares.errors[0], self._view.rounds)
+        curvature = (dot(errors, errors) * self._precision).sum(1, keepdim=True)
         slope = self._remainders.slope(update.shares, lambda own, cross: (self._precision, self._precision))
         step = self._levels.values[:, None] - records[:, :, columns]
         gain = -step * (update.pull_back(slope)[:, :, columns] + curvature * step / 2)

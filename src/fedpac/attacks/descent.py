@@ -1,14 +1,15 @@
 """The one optimisation loop behind every attack that follows a slope."""
 
 import math
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from fedpac.attacks.objectives import Objective
+from fedpac.attacks.objectives import Slope, Whitened
 from fedpac.attacks.view import View
 
 MOMENTUM = 0.8
@@ -17,7 +18,7 @@ SECOND_MOMENTUM = 0.95
 
 @dataclass(frozen=True)
 class Descent:
-    objective: Objective
+    objective: Slope | Whitened
     steps: int
     rate: float = 0.5  # The first step's size, in units of the prior's spread.
     doubt: tuple[float, float] = (0.3, 0.01)  # Annealed from the first to the second.
@@ -34,14 +35,18 @@ class Descent:
 
     def __call__(self, view: View) -> Tensor:
         """Rebuild the records, as [trial, 1, feature, record]."""
-        objective = self.objective(view)
+        return deque(self.iterates(view), maxlen=1)[0]
+
+    def iterates(self, view: View) -> Iterator[Tensor]:
+        """The records after each step. The next step overwrites them."""
+        objective = self.objective.prepare(view) if isinstance(self.objective, Whitened) else self.objective
         records = self.start(view) if self.start else view.start.clone()
         centres = view.prior.medians_for(view.labels)
         first, second = torch.zeros_like(records), torch.zeros_like(records)
         for step in range(self.steps):
             rate, doubt = self.schedule(step)
-            update = view.replay(records)
-            slope = update.pull_back(objective(update.shares, doubt), self.softness)
+            near, update = view.following(records)
+            slope = update.pull_back(objective(near, update.shares, doubt), self.softness)
             if self.prior_weight:
                 slope.add_(view.prior.slope(records - centres, view.labels), alpha=self.prior_weight)
             if self.optimiser == "adam":
@@ -53,5 +58,7 @@ class Descent:
                 second.addcmul_(slope, slope)
             records.addcdiv_(first, second.sqrt().add_(1e-12), value=-rate * view.prior.spread)
             view.prior.confine(records)
-        # An overflow here freezes a record in place without a NaN. Make it one, so that it is reported.
-        return records.where(second.isfinite(), math.nan)
+            if step == self.steps - 1:
+                # An overflow freezes a record in place without a NaN. Make it one, so that it is reported.
+                records = records.where(second.isfinite(), math.nan)
+            yield records

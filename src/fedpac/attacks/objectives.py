@@ -9,57 +9,65 @@ from torch import Tensor
 
 from fedpac.attacks.observation import Uploads
 from fedpac.attacks.view import View
-from fedpac.models.factors import Factors
+from fedpac.models.factors import Factors, over_steps
 
-Slope: TypeAlias = Callable[[Factors, float], Factors]
-"""From the candidate's shares and the current doubt (see `View.precision`) to the slope."""
-
-Objective: TypeAlias = Callable[[View], Slope]
+Slope: TypeAlias = Callable[[View, Factors, float], Factors]
+"""From the view near the candidate, the candidate's shares and the doubt (see `View.precision`) to the slope."""
 
 _EARLY_SHARE = 0.1
 _WHITENING_FLOOR = 0.05
 _LATER_LAYER_DOUBT = 2.0
+_NORM_ROUNDING = 1e-6  # What float32 leaves uncertain of a squared norm.
 
 
-def likelihood(view: View) -> Slope:
+def _weighted(view: View, shares: Factors, weight: Tensor) -> Factors:
+    return view.observation.slope(shares, lambda own, cross: (weight, weight))
+
+
+def likelihood(view: View, shares: Factors, doubt: float) -> Factors:
     """The protection's own negative log-likelihood: Σ_rounds ‖Ĝ − O‖² / 2σ²."""
-
-    def slope(shares: Factors, doubt: float) -> Factors:
-        precision = view.precision(doubt)
-        return view.observation.slope(shares, lambda own, cross: (precision, precision))
-
-    return slope
+    return _weighted(view, shares, view.precision(doubt))
 
 
-def early_likelihood(view: View) -> Slope:
+def early_likelihood(view: View, shares: Factors, doubt: float) -> Factors:
     """The first rounds alone. At a high rate the later weights can be too wild for a descent to use."""
-    rounds = view.signal.shape[1]
-    is_early = torch.arange(rounds, device=view.signal.device)[:, None, None] < _EARLY_SHARE * rounds
-
-    def slope(shares: Factors, doubt: float) -> Factors:
-        precision = view.precision(doubt) * is_early
-        return view.observation.slope(shares, lambda own, cross: (precision, precision))
-
-    return slope
+    is_early = torch.arange(view.rounds, device=view.signal.device)[:, None, None] < _EARLY_SHARE * view.rounds
+    return _weighted(view, shares, view.precision(doubt) * is_early)
 
 
-def euclidean(view: View) -> Slope:
+def noise_blind(view: View, shares: Factors, doubt: float) -> Factors:
+    """As if there were no noise. A large distortion hides nothing if it lies where no gradient does."""
+    return _weighted(view, shares, 1 / (doubt**2 * view.signal))
+
+
+def exact_norm(view: View, shares: Factors, doubt: float) -> Factors:
+    """Noise of a fixed norm gives one exact equation a round, however large it is: ‖Ĝ − O‖ = that norm."""
+    squared_radius, unexplained = (view.radius or 0.0) ** 2, doubt**2 * view.signal
+    offset = view.observation.squared_norms - squared_radius
+    variance = unexplained * (4 * view.noise_variance + unexplained) + (_NORM_ROUNDING * squared_radius) ** 2
+
+    def loss(own: Tensor, cross: Tensor) -> tuple[Tensor, Tensor]:
+        weight = 2 * (own - 2 * cross + offset) / variance.clamp_min(1e-30)
+        return weight, weight
+
+    return view.observation.slope(shares, loss)
+
+
+def euclidean(view: View, shares: Factors, doubt: float) -> Factors:
     """Σ_rounds ‖Ĝ − O‖² / 2, in units of the signal, with no regard for noise."""
-    weight = 1 / view.signal.mean(1, keepdim=True)
-    return lambda shares, doubt: view.observation.slope(shares, lambda own, cross: (weight, weight))
+    return _weighted(view, shares, 1 / view.signal.mean(1, keepdim=True))
 
 
-def cosine(view: View) -> Slope:
+def cosine(view: View, shares: Factors, doubt: float) -> Factors:
     """Σ_rounds 1 − cos(Ĝ, O)."""
     tiny = 1e-8 * view.signal
-    observed = (view.observation.squared_norms + tiny).rsqrt()
 
     def loss(own: Tensor, cross: Tensor) -> tuple[Tensor, Tensor]:
         ours = (own + tiny).rsqrt()
-        beta = ours * observed
+        beta = ours * (view.observation.squared_norms + tiny).rsqrt()
         return cross * beta * ours * ours, beta
 
-    return lambda shares, doubt: view.observation.slope(shares, loss)
+    return view.observation.slope(shares, loss)
 
 
 @dataclass(frozen=True)
@@ -76,20 +84,19 @@ class Whitened:
 
     added_noise: float
 
-    def __call__(self, view: View) -> Slope:
-        uploads = view.observation
-        if not isinstance(uploads, Uploads):
-            raise TypeError("Whitening needs the server's observation.")
+    def prepare(self, view: View) -> Slope:
         typical = view.replay_shared(*view.prior.population)
         signal = view.signal.mean(1)
-        errors = typical.errors[0].flatten(1, 2) * signal.rsqrt()
+        errors = over_steps(typical.errors[0], view.rounds).flatten(1, 2) * signal.rsqrt()
         error_axes, error_power = _principal_axes(errors)
         input_axes, input_power = _principal_axes(typical.inputs[0][:1, 0], complete=True)
-        noise = (self.added_noise**2 * view.signal[:, 0]).clamp_min(view.noise_variance)
+        noise = (self.added_noise**2 * view.signal[:, 0]).maximum(view.noise_variance.mean(1))
         input_power = signal * (input_power.mT + _WHITENING_FLOOR)
 
-        def slope(shares: Factors, doubt: float) -> Factors:
-            first, *later = (ours - seen for ours, seen in zip(shares.summed(), uploads.values, strict=True))
+        def slope(view: View, shares: Factors, doubt: float) -> Factors:
+            if not isinstance(view.observation, Uploads):
+                raise TypeError("Whitening needs the server's observation.")
+            first, *later = map(torch.sub, shares.summed(view.rounds), view.observation.values)
             rest = 1 / (noise + doubt**2 * input_power * _WHITENING_FLOOR)
             along = 1 / (noise + doubt**2 * input_power * (error_power + _WHITENING_FLOOR))
             turned = first.flatten(1, 2) @ input_axes

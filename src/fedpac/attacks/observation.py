@@ -8,7 +8,7 @@ and returns the slope with respect to the candidate's factors.
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol, TypeAlias
+from typing import TypeAlias
 
 from torch import Tensor
 
@@ -24,19 +24,7 @@ from fedpac.models.factors import (
 )
 
 Loss: TypeAlias = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
-"""From ‖Ĝ‖² and ⟨Ĝ, O⟩ to α and β, all shaped like `Observation.squared_norms`."""
-
-
-class Observation(Protocol):
-    @property
-    def squared_norms(self) -> Tensor:
-        """‖O‖², as [trial, round, 1, record], or with one entry where the records share one sum."""
-
-    def slope(self, candidate: Factors, loss: Loss) -> Factors:
-        """The slope of the loss with respect to the candidate's factors."""
-
-    def each_alone(self, guess: Factors) -> "Remainders":
-        """One observation per record, in which a guess stands in for any other record that is unknown."""
+"""From ‖Ĝ‖² and ⟨Ĝ, O⟩ to α and β, all [trial, round, 1, record], or with one entry where records share a sum."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +41,8 @@ class Uploads:
         records = candidate.errors[0].shape[3]
         gram_cost = 2 * records * sum(layer.shape[2] + layer.shape[3] for layer in self.values)
         sum_cost = sum(layer.shape[2] * layer.shape[3] for layer in self.values)
-        return (self._slope_by_grams if gram_cost < 2 * sum_cost else self._slope_by_sum)(candidate, loss)
+        by_grams = gram_cost < 2 * sum_cost and candidate.errors[0].shape[1] == self.values[0].shape[1]
+        return (self._slope_by_grams if by_grams else self._slope_by_sum)(candidate, loss)
 
     def _slope_by_grams(self, candidate: Factors, loss: Loss) -> Factors:
         """For few records: their Gram matrices are smaller than a layer, and Ĝ is never built."""
@@ -73,15 +62,11 @@ class Uploads:
         return Factors(tuple(error_slopes), tuple(input_slopes))
 
     def _slope_by_sum(self, candidate: Factors, loss: Loss) -> Factors:
-        """For many records: their one sum is smaller than their Gram matrices."""
-        sums = candidate.summed()
+        """For many records, or several steps: their one sum is smaller than their Gram matrices."""
+        sums = candidate.summed(self.values[0].shape[1])
         alpha, beta = loss(inner(sums, sums), inner(sums, self.values))
         pairs = zip(sums, self.values, strict=True)
         return candidate.slope_of_inner(tuple(ours.mul_(alpha).addcmul_(seen, beta, value=-1) for ours, seen in pairs))
-
-    def each_alone(self, guess: Factors) -> "Remainders":
-        unexplained = tuple(value - ours for value, ours in zip(self.values, guess.summed(), strict=True))
-        return Remainders(unexplained, guess)
 
 
 class Remainders:
@@ -126,17 +111,19 @@ class Remainders:
             input_slopes.append(theirs.addcmul_(given, summed_like(alpha * error_norm, given)))
         return Factors(tuple(error_slopes), tuple(input_slopes))
 
-    def each_alone(self, guess: Factors) -> "Remainders":
-        return self
+    def fit(self, candidate: Factors) -> Tensor:
+        """⟨O, Ĝ⟩ − ‖Ĝ‖²/2 for each record and its own candidate, as [trial, round, 1, record].
 
-    def inner_each(self, candidate: Factors) -> Tensor:
-        """⟨O, Ĝ⟩ for each record and its own candidate, as [trial, round, 1, record]."""
-        return total(dot(error, self._times(layer, given)) for layer, (error, given) in enumerate(candidate.layers))
+        Times the precision, it is the log of the candidate's likelihood over that of no record at all.
+        """
+        cross = total(dot(error, self._times(layer, given)) for layer, (error, given) in enumerate(candidate.layers))
+        return cross.sub_(candidate.squared_norms, alpha=0.5)
 
-    def inner_pairs(self, records: slice, candidates: Factors) -> Tensor:
-        """⟨O, Ĝ⟩ for some records and every candidate, as [trial, round, record, candidate]."""
-        own = self.__shares.select(records).inner_pairs(candidates)
-        return own.add_(candidates.inner_each(self.__unexplained))
+    def fit_pairs(self, records: slice, candidates: Factors, used: Tensor | None) -> Tensor:
+        """The same for some records and every candidate in their place: [trial, round, record, candidate]."""
+        fit = self.__shares.select(records).inner_pairs(candidates)
+        fit.add_(candidates.inner_each(self.__unexplained).sub_(candidates.squared_norms, alpha=0.5))
+        return fit if used is None else fit.mul_(used[..., records].mT)
 
     def first_layer_bias(self) -> Tensor:
         """The bias column of each record's first layer, as [trial, round, out, record]."""

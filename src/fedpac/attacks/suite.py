@@ -12,10 +12,13 @@ from fedpac.attacks.auxiliary import AuxiliaryRecords
 from fedpac.attacks.blind import BlindGuess
 from fedpac.attacks.column_search import ColumnSearch
 from fedpac.attacks.descent import Descent
-from fedpac.attacks.objectives import Whitened, cosine, early_likelihood, euclidean, likelihood
+from fedpac.attacks.objectives import Whitened, cosine, early_likelihood, euclidean, exact_norm, likelihood, noise_blind
 from fedpac.attacks.prior import Prior
 from fedpac.attacks.view import SIGNAL_RECORDS, View
 from fedpac.errors import AttackError
+from fedpac.protections.chain import Chain
+from fedpac.protections.distort import Distort
+from fedpac.protections.own import Own
 from fedpac.sections import Attacker
 
 Member: TypeAlias = Callable[[View], Tensor]
@@ -23,6 +26,8 @@ Member: TypeAlias = Callable[[View], Tensor]
 GAUSSIAN_PRIOR = "gaussian-prior"
 COLUMN_SEARCH = "column-search"
 CLOSED_FORM = "closed-form"
+EXACT_NORM = "exact-norm"
+NOISE_BLIND = "noise-blind"
 
 _plain = partial(Descent, steps=50, prior_weight=0.0, softness=0.0)
 _SHARED: dict[str, Member] = {
@@ -30,6 +35,8 @@ _SHARED: dict[str, Member] = {
     "likeliest-record-refined": Descent(likelihood, steps=30, rate=0.25, start=AuxiliaryRecords().likeliest),
     "gaussian-prior-early": Descent(early_likelihood, steps=24, rate=0.35),
     COLUMN_SEARCH: ColumnSearch(Descent(likelihood, steps=40, rate=0.35)),
+    EXACT_NORM: Descent(exact_norm, steps=150, rate=0.25, doubt=(1.0, 0.03)),
+    NOISE_BLIND: Descent(noise_blind, steps=120, doubt=(0.3, 0.001)),
     "euclidean-adam": _plain(euclidean),
     "euclidean-adagrad": _plain(euclidean, optimiser="adagrad"),
     "cosine-adam": _plain(cosine),
@@ -55,10 +62,10 @@ SUITES: dict[Attacker, dict[str, Member]] = {
 }
 
 CORE: dict[Attacker, tuple[str, ...]] = {
-    "server": (GAUSSIAN_PRIOR,),
-    "informed": (GAUSSIAN_PRIOR, "auxiliary-records", CLOSED_FORM, COLUMN_SEARCH),
+    "server": (GAUSSIAN_PRIOR, NOISE_BLIND),
+    "informed": (GAUSSIAN_PRIOR, "auxiliary-records", CLOSED_FORM, COLUMN_SEARCH, EXACT_NORM, NOISE_BLIND),
 }
-"""The members that always run, whatever the pilot finds."""
+"""The members that run wherever they apply, whatever the pilot finds."""
 
 FOR_CLEAN_UPLOADS: dict[Attacker, tuple[str, ...]] = {
     "server": ("gaussian-prior-long", "whitened", "whitened-fine"),
@@ -67,8 +74,13 @@ FOR_CLEAN_UPLOADS: dict[Attacker, tuple[str, ...]] = {
 """The members that run on unprotected uploads for the pictures, and for the server's control."""
 
 
-def applicable(members: Iterable[str], prior: Prior) -> tuple[str, ...]:
-    return tuple(name for name in members if name != COLUMN_SEARCH or prior.levels)
+def applicable(members: Iterable[str], prior: Prior, protection: Chain) -> tuple[str, ...]:
+    needs = {
+        COLUMN_SEARCH: prior.levels,
+        EXACT_NORM: protection.find(Distort) and protection.is_additive and not protection.record_clip,
+        NOISE_BLIND: protection.find(Own),
+    }
+    return tuple(name for name in members if needs.get(name, True))
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,54 +1,99 @@
 """All that a threat model grants an attack."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
-from fedpac.attacks.observation import Observation
+from fedpac.attacks.observation import Remainders, Uploads
+from fedpac.attacks.path import PathFinder
 from fedpac.attacks.prior import Prior
-from fedpac.models.factors import Factors, Parameters
-from fedpac.training.client import Client, Update
+from fedpac.attacks.reading import Reading
+from fedpac.attacks.written_out import WrittenOut, by_record
+from fedpac.models.factors import Factors, Parameters, over_steps
+from fedpac.training.client import Client, Hand, Update
 
 SIGNAL_RECORDS = 64
+
+
+def _shared_shares(client: Client, weights: Parameters, records: Tensor, labels: Tensor) -> Factors:
+    return client.update(weights, records.expand(len(weights[0]), -1, -1, -1), labels).shares
+
+
+def typical_signal(client: Client, weights: Parameters, prior: Prior) -> Tensor:
+    """The squared norm of a typical record's share of an upload, as [trial, round, 1, 1].
+
+    Assumed noise is set relative to it, so a clip or a count that only rescales changes nothing.
+    """
+    sample, steps = (each[..., :SIGNAL_RECORDS] for each in prior.population), client.schedule.local_steps
+    norms = _shared_shares(client, weights, *sample).squared_norms.mean(3, keepdim=True)
+    typical = over_steps(norms, norms.shape[1] // steps) * (client.schedule.squared_uses / steps)
+    # A round in which the model has nothing left to learn must not get an infinite weight.
+    return typical.maximum(1e-6 * typical[:, :1]).clamp_min(1e-28)
 
 
 @dataclass(frozen=True, eq=False)
 class View:
     client: Client
-    weights: Parameters  # [trial, round, ...]
-    observation: Observation
+    weights: Parameters  # [trial, round × step, ...]
+    used: Tensor | None  # [trial, round × step, 1, record]. None where every step uses all.
+    observation: Uploads | Remainders | WrittenOut
+    noise_variance: Tensor  # [trial, round, 1, 1]
+    signal: Tensor  # See `typical_signal`.
     labels: Tensor  # [trial, 1, record], sorted
     prior: Prior
     blind: Tensor  # [trial, 1, feature, record]
     start: Tensor  # The blind guess, jittered where equal guesses in one sum could never part.
-
-    def replay(self, records: Tensor) -> Update:
-        """The update that these records would have made in each round."""
-        return self.client.update(self.weights, records, self.labels)
-
-    def replay_shared(self, records: Tensor, labels: Tensor) -> Factors:
-        """Each record's share of the update, for records [1, 1, feature, record] that all trials try."""
-        return self.client.update(self.weights, records.expand(len(self.labels), -1, -1, -1), labels).shares
-
-    @cached_property
-    def signal(self) -> Tensor:
-        """The squared norm of a typical record's share, as [trial, round, 1, 1].
-
-        Assumed noise is set relative to it, so a clip or a count that only rescales changes nothing.
-        """
-        features, labels = self.prior.population
-        typical = self.replay_shared(features[..., :SIGNAL_RECORDS], labels[..., :SIGNAL_RECORDS]).squared_norms.mean(
-            3, keepdim=True
-        )
-        # A round in which the model has nothing left to learn must not get an infinite weight.
-        return typical.maximum(1e-6 * typical[:, :1]).clamp_min(1e-28)
+    radius: float | None = None  # The noise's norm, where that is fixed.
+    reading: Reading | None = None  # Where the observation only stands in for it, near some candidate.
+    find_path: PathFinder | None = None  # Where the weights are only those of some candidate's local steps.
 
     @property
-    def noise_variance(self) -> float:
-        return self.client.protection.likelihood(self.client.samples).deviation ** 2
+    def rounds(self) -> int:
+        return self.signal.shape[1]
+
+    def replay(self, records: Tensor) -> Update:
+        """The gradients that these records would have made in each step of each round."""
+        return self.client.update(self.weights, records, self.labels, self.used)
+
+    def replay_shared(self, records: Tensor, labels: Tensor) -> Factors:
+        """Each record's share of a step that uses it, for records [1, 1, feature, record] that all trials try."""
+        return _shared_shares(self.client, self.weights, records, labels)
 
     def precision(self, doubt: float) -> Tensor:
         """One over the assumed variance of each uploaded value: the true noise, plus a share `doubt` of
         a record's signal for what the candidate cannot be expected to explain yet."""
         return 1 / (self.noise_variance + doubt**2 * self.signal)
+
+    def around(self, shares: Factors) -> "View":
+        """The view whose observation has the slope of the true likelihood at these shares."""
+        if self.reading is None:
+            return self
+        if isinstance(self.observation, Uploads):
+            values, variance = self.reading.around(shares.summed(self.rounds))
+            return replace(self, observation=Uploads(values), noise_variance=variance)
+        values, variance = self.reading.around(by_record(shares, self.rounds))
+        return replace(self, observation=WrittenOut(values), noise_variance=variance)
+
+    def following(self, records: Tensor) -> tuple["View", Update]:
+        """Bring the view up to date with a candidate, and replay that."""
+        view = self
+        if self.find_path:
+            used = None if self.used is None else self.used[:, :, 0].unflatten(1, (self.rounds, -1))
+            view = replace(self, weights=self.find_path(Hand(records, self.labels, used)))
+        update = view.replay(records)
+        # One record moves a drowned upload too little to change the slope that its neighbours see.
+        is_settled = self.reading and self.reading.is_drowned and isinstance(self.observation, WrittenOut)
+        return view if is_settled else view.around(update.shares), update
+
+    def each_alone(self, records: Tensor) -> tuple["View", Remainders | WrittenOut]:
+        """One observation per record, in which these stand in for any other record that is unknown."""
+        view, update = self.following(records)
+        seen, shares = view.observation, update.shares
+        if isinstance(seen, Remainders | WrittenOut):
+            return view, seen
+        unexplained = tuple(map(torch.sub, seen.values, shares.summed(self.rounds)))
+        if self.client.schedule.local_steps == 1:
+            return view, Remainders(unexplained, shares)
+        own = by_record(shares, self.rounds)
+        return view, WrittenOut(tuple(each.add_(rest[:, :, None]) for each, rest in zip(own, unexplained, strict=True)))

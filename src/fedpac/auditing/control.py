@@ -7,7 +7,7 @@ from fedpac.attacks.suite import FOR_CLEAN_UPLOADS, GAUSSIAN_PRIOR
 from fedpac.auditing.bench import Bench
 from fedpac.auditing.selection import core_suite, pilot_trials
 from fedpac.auditing.trials import Trials, run_trials
-from fedpac.protections.none import Unprotected
+from fedpac.protections.chain import UNPROTECTED
 from fedpac.sections import LEAST_CONTROL, LEAST_SERVER_LEAD, Attacker, Control
 from fedpac.seeds import Seed
 from fedpac.training.federation import Setting
@@ -18,10 +18,10 @@ _TRIALS = 8
 
 def unprotected(bench: Bench, setting: Setting, seed: Seed) -> Setting:
     """The same recipe without protection. It gets its own rate, as one that suits a clip can diverge."""
-    if isinstance(setting.client.protection, Unprotected):
+    if setting.client.protection == UNPROTECTED:
         return setting
-    bare = setting.with_client(protection=Unprotected())
-    bare = replace(bare, learning_rate=usual_learning_rate(Unprotected()))
+    bare = setting.with_client(protection=UNPROTECTED)
+    bare = replace(bare, learning_rate=usual_learning_rate(bare.client))
     return tune_learning_rate(bench.engine, bare, bench.data, bench.metric, seed)
 
 

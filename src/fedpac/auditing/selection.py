@@ -10,7 +10,7 @@ from fedpac.attacks.blind import BlindGuess
 from fedpac.attacks.suite import CORE, SUITES, Suite, applicable
 from fedpac.auditing.bench import Bench
 from fedpac.auditing.scoring import distances, matched
-from fedpac.auditing.staging import sorted_by_label
+from fedpac.auditing.staging import is_factored, label_order
 from fedpac.auditing.trials import Trials, run_trials
 from fedpac.randomness import TrialStreams
 from fedpac.sections import Attacker
@@ -19,6 +19,7 @@ from fedpac.training.federation import Setting, draw_clients, gather
 
 _BLIND_RECORDS = 2000  # Over all the hands on which blind guesses are compared.
 _PILOT_TRIALS = {"server": 2, "informed": 8}  # The informed score averages fewer records, so it is noisier.
+_FEWEST_TRIALS = 2  # Where a trial costs twenty times the usual.
 _WORTHWHILE_GAIN = 0.004
 _ENOUGH_TO_TELL = 12  # Scores.
 
@@ -31,8 +32,8 @@ def pilot_trials(attacker: Attacker, setting: Setting, usual: int) -> int:
 
 def _best_blind_guess(bench: Bench, setting: Setting, seed: Seed) -> BlindGuess:
     streams = TrialStreams(seed, range(min(200, 1 + _BLIND_RECORDS // setting.client.samples)), bench.engine.device)
-    hand = sorted_by_label(bench.data.pool, draw_clients(setting, bench.data.pool, streams)[:, 0])
-    records, labels = gather(bench.data.pool, hand[:, None])
+    hand = draw_clients(setting, bench.data.pool, streams)[:, 0]
+    records, labels = gather(bench.data.pool, hand.gather(1, label_order(bench.data.pool, hand))[:, None])
     guesses = [BlindGuess(bench.prior, kind) for kind in blind.KINDS]
     errors = bench.engine.map(lambda each: distances(matched(each(labels), records, labels), records).mean(), guesses)
     return guesses[int(np.argmin(list(errors)))]
@@ -40,7 +41,7 @@ def _best_blind_guess(bench: Bench, setting: Setting, seed: Seed) -> BlindGuess:
 
 def core_suite(bench: Bench, setting: Setting, attacker: Attacker, seed: Seed) -> Suite:
     """The members that always run. A single record's blind guess is its class's median."""
-    members = applicable(CORE[attacker], bench.prior)
+    members = applicable(CORE[attacker], bench.prior, setting.client.protection)
     if attacker == "informed":
         return Suite(attacker, members, BlindGuess(bench.prior, blind.CLASS_MEDIANS))
     return Suite(attacker, members, _best_blind_guess(bench, setting, seed.child("blind")))
@@ -48,10 +49,11 @@ def core_suite(bench: Bench, setting: Setting, attacker: Attacker, seed: Seed) -
 
 def choose_suite(bench: Bench, settings: Sequence[Setting], attacker: Attacker, seed: Seed) -> Suite:
     """Try every member. Keep the core, and any member that wins the worst or the average group by itself."""
-    core, names = core_suite(bench, settings[0], attacker, seed), applicable(SUITES[attacker], bench.prior)
+    core = core_suite(bench, settings[0], attacker, seed)
+    names = applicable(SUITES[attacker], bench.prior, settings[0].client.protection)
     chosen = set(core.members)
     for setting in settings:
-        count = pilot_trials(attacker, setting, _PILOT_TRIALS[attacker])
+        count = pilot_trials(attacker, setting, _PILOT_TRIALS[attacker] if is_factored(setting) else _FEWEST_TRIALS)
         trials = run_trials(bench, setting, replace(core, members=names), seed.child("members"), range(count))
         for summary in (np.max, np.mean):
             merit = {name: summary(trials.means(index)) for index, name in enumerate(names)}

@@ -147,11 +147,3 @@ class DenseNetwork:
             errors.insert(0, unmasked * mask)
             hidden.insert(0, (outputs[layer], mask, unmasked))
         return Backpropagation(Factors(tuple(errors), tuple(inputs)), weights, probabilities, tuple(hidden))
-
-    def state_dict(self, weights: Parameters) -> dict[str, Tensor]:
-        """The first trial's weights, named as in `nn.Sequential(Linear, ReLU, ..., Linear)`."""
-        state = {}
-        for layer, matrix in enumerate(weights):
-            state[f"{2 * layer}.weight"] = matrix[0, 0, :, :-1].cpu().contiguous()
-            state[f"{2 * layer}.bias"] = matrix[0, 0, :, -1].cpu().contiguous()
-        return state

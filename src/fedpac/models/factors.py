@@ -31,6 +31,30 @@ def inner(left: Parameters, right: Parameters) -> Tensor:
     return total((a * b).sum((2, 3), keepdim=True) for a, b in zip(left, right, strict=True))
 
 
+def flattened(values: Parameters) -> Tensor:
+    """All layers side by side, as [trial, view, value]."""
+    return torch.cat([layer.flatten(2) for layer in values], 2)
+
+
+def shaped_like(flat: Tensor, like: Parameters) -> Parameters:
+    parts = flat.split([layer[0, 0].numel() for layer in like], 2)
+    return tuple(part.reshape(layer.shape) for part, layer in zip(parts, like, strict=True))
+
+
+def named(values: Parameters, trial: int = 0, view: int = 0) -> dict[str, Tensor]:
+    """A copy of one view on the CPU, named as in `nn.Sequential(Linear, ReLU, ..., Linear)`."""
+    state = {}
+    for index, layer in enumerate(values):
+        for name, part in (("weight", layer[trial, view, :, :-1]), ("bias", layer[trial, view, :, -1])):
+            state[f"{2 * index}.{name}"] = part.to("cpu", copy=True, memory_format=torch.contiguous_format)
+    return state
+
+
+def over_steps(tensor: Tensor, rounds: int) -> Tensor:
+    """Add up each round's local steps, where the views are the steps of every round in turn."""
+    return tensor if tensor.shape[1] == rounds else tensor.unflatten(1, (rounds, -1)).sum(2)
+
+
 def _product(left: Tensor, right: Tensor) -> Tensor:
     """BLAS kernels work on 16 columns at a time. With fewer, the transposed product is 3 to 10 times faster."""
     return (right.mT @ left.mT).mT.contiguous() if right.shape[-1] < 16 else left @ right
@@ -76,9 +100,18 @@ class Factors:
         """Of each record's whole gradient, as [trial, view, 1, record]."""
         return total(error * given for error, given in self.layer_norms)
 
-    def summed(self) -> Parameters:
-        """The sum of the records' gradients."""
-        return tuple(times(error, given.mT) for error, given in self.layers)
+    @cached_property
+    def layer_l1_norms(self) -> tuple[tuple[Tensor, Tensor], ...]:
+        return tuple((e.abs().sum(2, keepdim=True), given.abs().sum(2, keepdim=True)) for e, given in self.layers)
+
+    @cached_property
+    def l1_norms(self) -> Tensor:
+        return total(error * given for error, given in self.layer_l1_norms)
+
+    def summed(self, rounds: int | None = None) -> Parameters:
+        """The sum of the records' gradients: for each view, or over the steps of each of `rounds`."""
+        sums = (times(error, given.mT) for error, given in self.layers)
+        return tuple(over_steps(each, rounds or each.shape[1]) for each in sums)
 
     def scaled(self, scale: Tensor) -> "Factors":
         return Factors(tuple(error * scale for error in self.errors), self.inputs)
@@ -92,7 +125,12 @@ class Factors:
         return total(dot(error, times(matrix, given)) for matrix, (error, given) in pairs)
 
     def slope_of_inner(self, matrices: Parameters) -> "Factors":
-        """The slope of ⟨the sum of the gradients, `matrices`⟩ with respect to these factors."""
+        """The slope of ⟨the sum of the gradients, `matrices`⟩ with respect to these factors.
+
+        A round's matrix serves each of its local steps.
+        """
+        if (steps := self.errors[0].shape[1] // matrices[0].shape[1]) > 1:
+            matrices = tuple(matrix.repeat_interleave(steps, 1) for matrix in matrices)
         pairs = list(zip(matrices, self.layers, strict=True))
         return Factors(
             tuple(times(matrix, given) for matrix, (_, given) in pairs),

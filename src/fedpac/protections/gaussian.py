@@ -1,12 +1,12 @@
-"""Per-record clipping with Gaussian noise."""
+"""A clip with Gaussian noise, for each record or for the client's whole update."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fedpac import checks
-from fedpac.models.factors import Parameters
+from fedpac.models.factors import Parameters, inner
 from fedpac.protections import accounting
-from fedpac.protections.base import GaussianLikelihood, Protection
+from fedpac.protections.base import Mechanism, Place, RecordClip, Schedule, Upload
 from fedpac.randomness import Noise
 
 # Past these, squared gradients leave the range of float32, and an attack could fail for that reason alone.
@@ -14,36 +14,52 @@ CLIP_RANGE = (1e-9, 1e9)
 LARGEST_MULTIPLIER = 1e6
 
 
+def _noised(values: Parameters, deviation: float, noise: Noise) -> Parameters:
+    return tuple(layer.add(noise.normal_like(layer), alpha=deviation) for layer in values)
+
+
 @dataclass(frozen=True)
-class Gaussian(Protection):
-    """Clip each record's gradient, sum, add noise of deviation clip × multiplier, divide by the count."""
+class Gaussian(Mechanism):
+    """Clip each record's gradient, sum, add noise of deviation clip × multiplier, divide by the count.
+
+    With `unit=client`, clip a round's whole update and add that noise to it, undivided.
+    """
 
     name = "gaussian"
+    place = Place.CLIPPED_NOISE
 
     clip: float
     multiplier: float
+    unit: str = "record"
 
     def __post_init__(self) -> None:
         checks.within("gaussian's clip", self.clip, *CLIP_RANGE)
         checks.within("gaussian's multiplier", self.multiplier, 0, LARGEST_MULTIPLIER)
+        checks.choice("unit for gaussian", self.unit, ("record", "client"))
 
     @property
-    def record_clip(self) -> float:
-        return self.clip
+    def record_clip(self) -> RecordClip | None:
+        return RecordClip(self.clip, 2) if self.unit == "record" else None
 
-    def distort(self, update: Parameters, samples: int, noise: Noise) -> Parameters:
-        deviation = self.likelihood(samples).deviation
-        return tuple(layer.add(noise.normal_like(layer), alpha=deviation) for layer in update)
+    def disturb_step(self, gradient: Parameters, schedule: Schedule, noise: Noise) -> Parameters:
+        if not self.record_clip:
+            return gradient
+        return _noised(gradient, self.clip * self.multiplier / schedule.divisor, noise)
 
-    def likelihood(self, samples: int) -> GaussianLikelihood:
-        return GaussianLikelihood(self.clip * self.multiplier / samples)
+    def send(self, upload: Upload, schedule: Schedule, noise: Noise) -> Upload:
+        deviation = self.deviation(schedule, 0)
+        if self.record_clip:
+            return replace(upload, variance=deviation**2)
+        wide = tuple(layer.double() for layer in upload.values)  # An overflowing norm must not clip to zero.
+        scale = inner(wide, wide).rsqrt().mul_(self.clip).clamp_max_(1).to(upload.values[0].dtype)
+        return Upload(_noised(tuple(layer * scale for layer in upload.values), deviation, noise), deviation**2, scale)
 
-    def epsilon(self, rounds: int, delta: float) -> float | None:
-        if self.multiplier == 0:
-            return None
-        return accounting.gdp_epsilon(math.sqrt(rounds) / self.multiplier, delta)
+    def deviation(self, schedule: Schedule, parameters: int) -> float:
+        spread = math.sqrt(schedule.local_steps) / schedule.divisor if self.record_clip else 1
+        return self.clip * self.multiplier * spread
 
-
-def multiplier_for(epsilon: float, rounds: int, delta: float) -> float:
-    """The least multiplier whose run stays within (ε, δ)."""
-    return math.sqrt(rounds) / accounting.gdp_mu(epsilon, delta)
+    def epsilon(self, schedule: Schedule, rounds: int, delta: float) -> float | None:
+        if not self.record_clip:
+            return accounting.gaussian_epsilon(self.multiplier, rounds, 1.0, delta)
+        steps = rounds * schedule.local_steps
+        return accounting.gaussian_epsilon(self.multiplier, steps, schedule.sampling_rate, delta)

@@ -1,33 +1,79 @@
-"""Read a SPEC such as `gaussian:clip=1,multiplier=2.5`."""
+"""Read a SPEC such as `gaussian:clip=1,multiplier=2.5+encrypt`."""
 
-from dataclasses import fields
+import re
+from collections.abc import Sequence
+from dataclasses import MISSING, fields
+from typing import TypeAlias
 
 from fedpac import checks
 from fedpac.errors import InputError
-from fedpac.protections.base import Protection
+from fedpac.protections.base import Mechanism
+from fedpac.protections.chain import NONE, Chain
+from fedpac.protections.distort import Distort
+from fedpac.protections.encrypt import Encrypt
 from fedpac.protections.gaussian import Gaussian
-from fedpac.protections.none import Unprotected
+from fedpac.protections.laplace import Laplace
+from fedpac.protections.own import Own, Protection
+from fedpac.protections.quantize import Quantize
+from fedpac.protections.sparsity import RandomK, TopK
 
-PROTECTIONS: dict[str, type[Protection]] = {kind.name: kind for kind in (Unprotected, Gaussian)}
+Spec: TypeAlias = str | Protection | Sequence[str | Protection]
+Arguments: TypeAlias = dict[str, float | str]
+
+MECHANISMS: dict[str, type[Mechanism]] = {
+    kind.name: kind for kind in (Gaussian, Laplace, Distort, TopK, RandomK, Quantize, Encrypt)
+}
+_KINDS = {float: "a number", int: "a whole number"}
 
 
-def parse_protection(spec: object) -> Protection:
-    if not isinstance(spec, str):
-        raise InputError(f"protection must be text such as 'gaussian:clip=1,multiplier=2', not {spec!r}.")
-    name, _, listed = spec.partition(":")
-    kind = PROTECTIONS[checks.choice("protection", name.strip(), PROTECTIONS)]
-    expected = [each.name for each in fields(kind)]
-    form = f"{kind.name}:{','.join(f'{key}=NUMBER' for key in expected)}".removesuffix(":")
-    arguments: dict[str, float] = {}
+def _form(kind: type[Mechanism]) -> str:
+    needed = [each for each in fields(kind) if each.default is MISSING] or fields(kind)
+    return f"{kind.name}:{','.join(f'{each.name}=NUMBER' for each in needed)}"
+
+
+def _arguments(kind: type[Mechanism], text: str, listed: str) -> Arguments:
+    types = {each.name: each.type for each in fields(kind) if isinstance(each.type, type)}
+    arguments: Arguments = {}
     for item in listed.split(",") if listed.strip() else ():
         key, _, value = (part.strip() for part in item.partition("="))
-        if key not in expected or key in arguments:
+        if key not in types or key in arguments:
             fault = "twice" if key in arguments else "which it does not take"
-            raise InputError(f"protection {spec!r} names {key!r}, {fault}. Write it as {form}.")
+            raise InputError(f"protection {text!r} names {key!r}, {fault}. Write it as {_form(kind)}.")
         try:
-            arguments[key] = float(value)
+            arguments[key] = types[key](value)
         except ValueError:
-            raise InputError(f"{kind.name}'s {key} must be a number, not {value!r}.") from None
-    if missing := [key for key in expected if key not in arguments]:
-        raise InputError(f"protection {spec!r} lacks {' and '.join(missing)}. Write it as {form}.")
-    return kind(**arguments)
+            raise InputError(f"{kind.name}'s {key} must be {_KINDS[types[key]]}, not {value!r}.") from None
+    return arguments
+
+
+def read_links(spec: str) -> list[tuple[type[Mechanism], Arguments]]:
+    """Each mechanism of a chain, with the arguments that were given."""
+    links = []
+    for text in re.split(r"(?<![0-9.][eE])(?<!=)\+", spec):  # The plus of 1e+06 joins nothing.
+        name, _, listed = (part.strip() for part in text.partition(":"))
+        if checks.choice("protection", name, (NONE, *MECHANISMS)) != NONE:
+            links.append((MECHANISMS[name], _arguments(MECHANISMS[name], text, listed)))
+        elif listed:
+            raise InputError(f"protection {NONE!r} takes no arguments, but got {listed!r}.")
+    return links
+
+
+def _mechanisms(spec: str) -> list[Mechanism]:
+    links = read_links(spec)
+    for kind, arguments in links:
+        if missing := [each.name for each in fields(kind) if each.default is MISSING and each.name not in arguments]:
+            raise InputError(f"protection {spec!r} lacks {' and '.join(missing)}. Write it as {_form(kind)}.")
+    return [kind(**arguments) for kind, arguments in links]
+
+
+def parse_protection(spec: object) -> Chain:
+    """From a SPEC, a user's `Protection`, or a list that chains both."""
+    mechanisms: list[Mechanism] = []
+    for part in spec if isinstance(spec, list | tuple) and spec else [spec]:
+        if not isinstance(part, str | Protection):
+            raise InputError(
+                "protection must be text such as 'gaussian:clip=1,multiplier=2', or an instance of "
+                f"fedpac.Protection, not {part!r}."
+            )
+        mechanisms += _mechanisms(part) if isinstance(part, str) else [Own(part)]
+    return Chain(tuple(mechanisms))

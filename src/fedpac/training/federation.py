@@ -1,18 +1,24 @@
 """Whole federated runs, many at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
 from fedpac.data.split import Records
-from fedpac.errors import DivergedError
-from fedpac.models.factors import Parameters
-from fedpac.protections.base import Protection
+from fedpac.errors import DivergedError, InputError
+from fedpac.models.factors import Parameters, flattened
+from fedpac.protections.base import Upload
+from fedpac.protections.chain import Chain
+from fedpac.protections.encrypt import Encrypt
 from fedpac.randomness import TrialStreams
-from fedpac.training.client import Client
+from fedpac.training.client import Client, Hand, Walk
+
+Mean: TypeAlias = Callable[[Parameters], Parameters]
+"""From uploads [trial, client, ...] to their average [trial, 1, ...]."""
 
 
 @dataclass(frozen=True)
@@ -24,30 +30,34 @@ class Setting:
     rounds: int
     learning_rate: float
 
-    def with_client(self, *, samples: int | None = None, protection: Protection | None = None) -> "Setting":
-        client = Client(self.client.network, protection or self.client.protection, samples or self.client.samples)
-        return replace(self, client=client)
+    def with_client(self, *, samples: int | None = None, protection: Chain | None = None) -> "Setting":
+        schedule = replace(self.client.schedule, samples=samples or self.client.samples)
+        return replace(self, client=Client(self.client.network, protection or self.client.protection, schedule))
+
+    def epsilon(self, delta: float) -> float | None:
+        return self.client.protection.epsilon(self.client.schedule, self.rounds, delta)
+
+    @property
+    def upload_bytes(self) -> int:
+        return self.client.protection.upload_bytes(self.client.network, self.clients)
 
     @property
     def round_floats(self) -> int:
         """About how many numbers one round of one run keeps in memory."""
-        network = self.client.network
-        return self.clients * 4 * (self.client.samples * sum(network.widths) + network.parameter_count)
+        network, steps = self.client.network, self.client.schedule.local_steps
+        return self.clients * 4 * (self.client.samples * sum(network.widths) + steps * network.parameter_count)
 
 
 @dataclass(frozen=True, eq=False)
 class Round:
-    before: Parameters  # [trial, 1, ...]
-    uploads: Parameters  # [trial, client, ...]
-    after: Parameters  # [trial, 1, ...]
+    """Its views are the clients, except in the shared weights."""
 
-
-@dataclass(frozen=True, eq=False)
-class Transcript:
-    """All that the server saw of one client: each upload, and the weights that it was made at."""
-
-    weights: Parameters  # [trial, round, ...]
-    uploads: Parameters  # [trial, round, ...]
+    before: Parameters
+    hand: Hand
+    walk: Walk
+    upload: Upload
+    mean: Parameters
+    after: Parameters
 
 
 def gather(records: Records, indices: Tensor) -> tuple[Tensor, Tensor]:
@@ -64,22 +74,26 @@ def draw_clients(setting: Setting, pool: Records, streams: TrialStreams) -> Tens
 
 
 def endless_rounds(
-    setting: Setting, pool: Records, hands: Tensor, streams: TrialStreams, rates: Sequence[float] = ()
+    setting: Setting,
+    pool: Records,
+    hands: Tensor,
+    streams: TrialStreams,
+    rates: Sequence[float] = (),
+    mean: Mean | None = None,
 ) -> Iterator[Round]:
     """Train from fresh weights. The server's step is Eq. 9, whose weights are equal for equal counts.
 
-    `rates` gives each trial a learning rate of its own.
+    `rates` gives each trial a learning rate of its own, and `mean` stands in for the simulated server.
     """
-    features, labels = gather(pool, hands)
+    client, (features, labels) = setting.client, gather(pool, hands)
     rate = features.new_tensor(rates or [setting.learning_rate]).view(-1, 1, 1, 1)
-    weights = setting.client.network.initial(streams)
+    weights = client.network.initial(streams)
     while True:
-        uploads = setting.client.upload(weights, features, labels, streams)
-        stepped = tuple(
-            layer.addcmul(upload.mean(1, keepdim=True), rate, value=-1)
-            for layer, upload in zip(weights, uploads, strict=True)
-        )
-        yield Round(weights, uploads, stepped)
+        hand = client.sample(features, labels, streams)
+        upload, walk = client.upload(weights, hand, rate, streams)
+        average = (mean or client.protection.mean)(upload.values)
+        stepped = tuple(layer.addcmul(each, rate, value=-1) for layer, each in zip(weights, average, strict=True))
+        yield Round(weights, hand, walk, upload, average, stepped)
         weights = stepped
 
 
@@ -88,24 +102,24 @@ def is_finite(weights: Parameters) -> Tensor:
     return torch.stack([layer.square().sum((1, 2, 3)).isfinite() for layer in weights]).all(0)
 
 
-def checked_rounds(setting: Setting, pool: Records, hands: Tensor, streams: TrialStreams) -> Iterator[Round]:
-    """The planned rounds, with an error that names the round in which any run diverges."""
-    for number, step in enumerate(islice(endless_rounds(setting, pool, hands, streams), setting.rounds), 1):
-        if not is_finite(step.after).all():
-            raise DivergedError(
-                f"Training diverged in round {number} with protection {setting.client.protection.spec} and "
-                f"learning rate {setting.learning_rate:g}. Lower the learning rate or the noise."
-            )
-        yield step
-
-
-def record_transcript(setting: Setting, pool: Records, hands: Tensor, streams: TrialStreams) -> Transcript:
-    """Train, and keep what the first client sent. Clients are drawn alike, so it stands for each of them."""
-    weights, uploads = [], []
-    for step in checked_rounds(setting, pool, hands, streams):
-        weights.append(step.before)
-        uploads.append([layer[:, :1].clone() for layer in step.uploads])
-    return Transcript(
-        tuple(torch.cat(layer, 1) for layer in zip(*weights, strict=True)),
-        tuple(torch.cat(layer, 1) for layer in zip(*uploads, strict=True)),
+def _breakdown(setting: Setting, upload: Upload, number: int) -> DivergedError:
+    protection = setting.client.protection
+    if cipher := protection.find(Encrypt):
+        try:
+            cipher.encoding(setting.clients).require_in_range(float(flattened(upload.values).abs().max()))
+        except InputError as error:
+            return DivergedError(f"Training stopped in round {number}. {error}")
+    return DivergedError(
+        f"Training diverged in round {number} with protection {protection.spec} and "
+        f"learning rate {setting.learning_rate:g}. Lower the learning rate or the noise."
     )
+
+
+def checked_rounds(
+    setting: Setting, pool: Records, hands: Tensor, streams: TrialStreams, mean: Mean | None = None
+) -> Iterator[Round]:
+    """The planned rounds, with an error that names the round in which any run diverges."""
+    for number, step in enumerate(islice(endless_rounds(setting, pool, hands, streams, mean=mean), setting.rounds), 1):
+        if not is_finite(step.after).all():
+            raise _breakdown(setting, step.upload, number)
+        yield step

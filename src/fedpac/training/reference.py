@@ -13,7 +13,8 @@ from fedpac.data.split import Development, Records
 from fedpac.engine import Engine
 from fedpac.models.dense import DenseNetwork
 from fedpac.models.factors import Parameters
-from fedpac.protections.none import Unprotected
+from fedpac.protections.base import Schedule
+from fedpac.protections.chain import UNPROTECTED
 from fedpac.randomness import TrialStreams
 from fedpac.sections import Metric
 from fedpac.seeds import Seed
@@ -74,7 +75,7 @@ def train_reference(engine: Engine, network: DenseNetwork, data: Development, me
     A high rate can win on one seed and wreck the next, and a weak reference would hide utility loss. So
     the next rate in the ranking is tried for as long as its short run beat the best full runs so far.
     """
-    short = Setting(Client(network, Unprotected(), len(data.pool)), 1, _SHORT_ROUNDS, 1.0)
+    short = Setting(Client(network, UNPROTECTED, Schedule(len(data.pool))), 1, _SHORT_ROUNDS, 1.0)
     full = replace(short, rounds=_MOST_ROUNDS)
     promises, _ = _train(engine, short, data, metric, seed.child("short"), _RATES)
     least: float = math.inf

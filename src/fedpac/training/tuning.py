@@ -11,11 +11,12 @@ from numpy.typing import NDArray
 
 from fedpac.data.split import Development, Records
 from fedpac.engine import Engine
-from fedpac.protections.base import Protection
+from fedpac.protections.gaussian import Gaussian
 from fedpac.randomness import TrialStreams
 from fedpac.rounding import two_digits
 from fedpac.sections import Metric
 from fedpac.seeds import Seed
+from fedpac.training.client import Client
 from fedpac.training.evaluation import Mistakes, error_rates, mistakes
 from fedpac.training.federation import Setting, draw_clients, endless_rounds, is_finite
 
@@ -47,10 +48,15 @@ def fresh_runs(
     return [(np.concatenate([o[0] for o in group]), np.concatenate([o[1] for o in group])) for group in grouped]
 
 
-def usual_learning_rate(protection: Protection) -> float:
+def usual_learning_rate(client: Client) -> float:
     """Where tuning starts. A clip under the usual gradient norm shrinks every step by as much."""
-    clip = protection.record_clip
-    return 2.0 / min(clip, 7.0) if clip else 0.2
+    rate, steps = 0.2, client.schedule.local_steps
+    if clip := client.protection.record_clip:
+        spread = math.sqrt(client.network.parameter_count) / 2 if clip.order == 1 else 1  # The L1 norm over the L2.
+        rate = 2.0 / min(clip.norm / spread, 7.0)
+    elif whole := client.protection.find(Gaussian):
+        rate = 0.2 / min(whole.clip / steps, 1.0)
+    return rate / math.sqrt(steps)
 
 
 def tune_learning_rate(

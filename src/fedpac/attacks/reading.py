@@ -1,0 +1,102 @@
+"""A protection's likelihood of one upload, and the Gaussian one that stands in for it near a candidate.
+
+The attacks judge a candidate update Ĝ by ‖Ĝ − O‖² / 2σ². Any other likelihood gets there by Fisher scoring:
+O is Ĝ moved along that likelihood's slope, so that both have the same slope at Ĝ.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from fedpac.models.factors import Parameters, total
+from fedpac.protections.base import Upload
+from fedpac.protections.distort import Distort
+from fedpac.protections.laplace import Laplace
+from fedpac.protections.own import Own
+from fedpac.training.client import Client
+
+_DROWNING = 10  # Noise this many times a record's usual value makes one linearisation serve for all candidates.
+_NARROW, _FAR = 0.02, 8.0  # In deviations. Past these, float32 cannot tell a truncated normal from its limit.
+
+
+def _gaussian_score(gap: Tensor, slack: Tensor) -> Tensor:
+    """The mean of standard normal noise, given that it lies within `slack` of `gap`."""
+    size = gap.abs()
+    near, far = (size - slack).mul_(0.5**0.5), (size + slack).mul_(0.5**0.5)
+    mass = near.erfc() - far.erfc()
+    mean = (near.square().neg_().exp_() - far.square_().neg_().exp_()).mul_(math.sqrt(2 / math.pi)).div_(mass)
+    mean = (size - slack).where((slack < _NARROW) | (near > _FAR * 0.5**0.5), mean)
+    return mean.copysign_(gap)
+
+
+def _laplace_score(gap: Tensor, slack: Tensor | None) -> Tensor:
+    """The same for the sign of Laplace noise of scale 1."""
+    if slack is None:
+        return gap.sign()
+    near, far = (gap.abs() - slack).clamp_max_(0).exp_(), (-gap.abs() - slack).exp_()
+    return ((near - far) / (2 - near - far).clamp_min_(1e-9)).where(near < 1, 1.0).mul_(gap.sign())
+
+
+@dataclass(frozen=True, eq=False)
+class Reading:
+    """The clean update, plus noise, lies within `slack` of `centre`. Tensors end in a layer's two axes."""
+
+    centre: Parameters
+    slack: Parameters | None
+    variance: Tensor  # [trial, round, 1, 1], with a further 1 for each further axis
+    is_drowned: bool
+    is_laplace: bool
+    radius: float | None  # The noise's norm, where that is fixed.
+
+    @classmethod
+    def of(cls, upload: Upload, client: Client, peer_noise: Parameters | None = None, peers: int = 0) -> "Reading":
+        """A whole-update clip is divided out. Its factor is one number a round, which the attacker is granted."""
+        centre, slack, protection = upload.values, upload.slack, client.protection
+        variance = (centre[0].new_zeros(*centre[0].shape[:2], 1, 1) + upload.variance) * (1 + peers)
+        if peer_noise:
+            centre = tuple(map(torch.add, centre, peer_noise))
+        if (scale := upload.scale) is not None:
+            centre, variance = tuple(layer / scale for layer in centre), variance / scale**2
+            slack = slack and tuple(layer / scale for layer in slack)
+        clip, schedule, count = protection.record_clip, client.schedule, client.network.parameter_count
+        usual = clip and clip.norm * schedule.local_steps / schedule.divisor / count ** (1 / clip.order)
+        is_drowned = usual is not None and client.deviation >= _DROWNING * usual
+        noises = [each for each in protection.mechanisms if each.deviation(schedule, count) or isinstance(each, Own)]
+        alone = noises[0] if len(noises) == 1 and not peers else None
+        is_laplace = isinstance(alone, Laplace) and schedule.local_steps == 1 and is_drowned
+        radius = alone.norm if isinstance(alone, Distort) and slack is None and scale is None else None
+        return cls(centre, slack, variance, is_drowned, is_laplace, radius)
+
+    @property
+    def is_gaussian(self) -> bool:
+        return self.slack is None and not self.is_laplace
+
+    def less(self, known: Parameters) -> "Reading":
+        """One reading for each record, from what is known of the rest: [trial, round, record, out, in + 1]."""
+        return replace(
+            self,
+            centre=tuple(layer[:, :, None] - each for layer, each in zip(self.centre, known, strict=True)),
+            slack=self.slack and tuple(layer[:, :, None] for layer in self.slack),
+            variance=self.variance[:, :, None],
+        )
+
+    def around(self, update: Parameters) -> tuple[Parameters, Tensor]:
+        """O, and its variance as [trial, round, 1, 1]."""
+        plain = self.variance.view(*self.variance.shape[:2], 1, 1)
+        if self.is_gaussian:
+            return self.centre, plain
+        slacks = self.slack or (None,) * len(update)
+        if not self.is_drowned:  # Each value moves to the nearest one that the upload allows.
+            pairs = zip(update, self.centre, self.slack or (), strict=True)
+            return tuple(ours.clamp(centre - slack, centre + slack) for ours, centre, slack in pairs), plain
+        unit = (self.variance / (2 if self.is_laplace else 1)).sqrt()
+        scores = []
+        for ours, centre, slack in zip(update, self.centre, slacks, strict=True):
+            gap, width = (centre - ours).div_(unit), None if slack is None else slack / unit
+            scores.append(_laplace_score(gap, width) if width is None or self.is_laplace else _gaussian_score(gap, width))
+        squares = total(each.flatten(2).square().sum(2) for each in scores) / sum(each[0, 0].numel() for each in scores)
+        information = squares.clamp(1e-6, 1).view_as(unit)
+        moved = tuple(each.mul_(unit / information).add_(ours) for ours, each in zip(update, scores, strict=True))
+        return moved, (unit**2 / information).view_as(plain)

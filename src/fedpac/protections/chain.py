@@ -1,0 +1,94 @@
+"""A protection: the mechanisms that a client applies, in order."""
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import TypeVar
+
+from fedpac.errors import InputError
+from fedpac.models.dense import DenseNetwork
+from fedpac.models.factors import Parameters
+from fedpac.protections.base import Mechanism, Place, RecordClip, Schedule, Size, Upload
+from fedpac.protections.encrypt import Encrypt
+from fedpac.randomness import Noise
+
+NONE = "none"
+
+Kind = TypeVar("Kind", bound=Mechanism)
+
+
+@dataclass(frozen=True)
+class Chain:
+    mechanisms: tuple[Mechanism, ...] = ()
+
+    def __post_init__(self) -> None:
+        for first, second in pairwise(self.mechanisms):
+            if first.place == second.place:
+                raise InputError(f"A protection cannot hold both {first.spec} and {second.spec}. Keep one.")
+            if first.place > second.place:
+                ordered = "+".join(each.spec for each in sorted(self.mechanisms, key=lambda each: each.place))
+                raise InputError(
+                    f"{second.name} cannot follow {first.name}: noise comes first, so that no value leaves without "
+                    f"it, then sparsity, rounding, your own and encryption. Write {ordered}."
+                )
+
+    @property
+    def spec(self) -> str:
+        return "+".join(each.spec for each in self.mechanisms) or NONE
+
+    def find(self, kind: type[Kind]) -> Kind | None:
+        return next((each for each in self.mechanisms if isinstance(each, kind)), None)
+
+    @property
+    def is_encrypted(self) -> bool:
+        return self.find(Encrypt) is not None
+
+    @property
+    def record_clip(self) -> RecordClip | None:
+        return self.mechanisms[0].record_clip if self.mechanisms else None
+
+    @property
+    def is_additive(self) -> bool:
+        """Whether it does no more to an update than clip it and add noise."""
+        return all(each.place <= Place.NOISE or each.place == Place.CIPHER for each in self.mechanisms)
+
+    @property
+    def adds_noise(self) -> bool:
+        return self.deviation(Schedule(1), 1) > 0
+
+    def disturb_step(self, gradient: Parameters, schedule: Schedule, noise: Noise) -> Parameters:
+        return self.mechanisms[0].disturb_step(gradient, schedule, noise) if self.mechanisms else gradient
+
+    def send(self, update: Parameters, schedule: Schedule, noise: Noise) -> Upload:
+        """Finish δ of Eq. 8, on an update that has the noise of its steps."""
+        upload = Upload(update)
+        for each in self.mechanisms:
+            upload = each.send(upload, schedule, noise)
+        return upload
+
+    def undo(self, upload: Upload) -> Upload:
+        for each in reversed(self.mechanisms):
+            upload = each.undo(upload)
+        return upload
+
+    def mean(self, uploads: Parameters) -> Parameters:
+        """The server's average over the clients, as they receive it."""
+        cipher = self.find(Encrypt)
+        return cipher.mean(uploads) if cipher else tuple(layer.mean(1, keepdim=True) for layer in uploads)
+
+    def deviation(self, schedule: Schedule, parameters: int) -> float:
+        """Of the noise on each uploaded value."""
+        return math.hypot(*(each.deviation(schedule, parameters) for each in self.mechanisms))
+
+    def epsilon(self, schedule: Schedule, rounds: int, delta: float) -> float | None:
+        """That of the first mechanism, since the others only process its output. Encryption earns none."""
+        return self.mechanisms[0].epsilon(schedule, rounds, delta) if self.mechanisms else None
+
+    def upload_bytes(self, network: DenseNetwork, clients: int) -> int:
+        size = Size(network.parameter_count, len(network.widths) - 1, clients, network.parameter_count)
+        for each in self.mechanisms:
+            size = each.resize(size)
+        return math.ceil(size.values * size.bits / 8) + size.overhead
+
+
+UNPROTECTED = Chain()
