@@ -9,10 +9,13 @@ from collections.abc import Sequence
 from cyclopts import CycloptsError
 
 from fedpac.cli.commands import app
+from fedpac.cli.keys import keys
 from fedpac.errors import FedPACError, InputError
 
 BAD_INPUT = 2
 FAILED = 1
+
+app.command(keys, sort_key=9)
 
 
 def _fail(message: object, status: int) -> int:

@@ -43,7 +43,7 @@ class FixedPoint:
 
     def _limits(self, bits: int) -> NDArray[np.int64]:
         """Each client's largest integer. It is `encode`'s own arithmetic, which is monotonic, so none is larger."""
-        return np.rint(self.range * (np.array(self.weights) / self._step(bits))).astype(np.int64)
+        return np.asarray(np.rint(self.range * (np.array(self.weights) / self._step(bits))), dtype=np.int64)
 
     def _fault(self, bits: int) -> str | None:
         limits = self._limits(bits)
