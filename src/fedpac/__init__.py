@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from fedpac.errors import FedPACError, InputError
 
 if TYPE_CHECKING:
-    from fedpac import stats
+    from fedpac import stats, theory
     from fedpac.api.audit import audit
     from fedpac.api.plan import plan
     from fedpac.api.train import train
@@ -26,6 +26,7 @@ __all__ = [
     "load",
     "plan",
     "stats",
+    "theory",
     "train",
 ]
 
@@ -44,8 +45,8 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name == "stats":
-            return import_module("fedpac.stats")
+        if name in ("stats", "theory"):
+            return import_module(f"fedpac.{name}")
         if name in _HOMES:
             return getattr(import_module(f"fedpac.{_HOMES[name]}"), name)
         raise AttributeError(f"module 'fedpac' has no attribute {name!r}")
