@@ -14,6 +14,8 @@ from fedpac.errors import FedPACError, InputError
 BAD_INPUT = 2
 FAILED = 1
 
+app.command("fedpac.cli.bounds:app", name="bounds", help="Evaluate one of the paper's statements.", sort_key=6)
+
 
 def _fail(message: object, status: int) -> int:
     # An error that starts with a Python keyword's name is about the flag of that name.
