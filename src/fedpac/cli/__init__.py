@@ -16,6 +16,7 @@ BAD_INPUT = 2
 FAILED = 1
 
 app.command(keys, sort_key=9)
+app.command("fedpac.cli.bounds:app", name="bounds", help="Evaluate one of the paper's statements.", sort_key=6)
 
 
 def _fail(message: object, status: int) -> int:
