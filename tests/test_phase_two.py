@@ -8,6 +8,7 @@ import pytest
 import torch
 from sklearn.linear_model import LogisticRegression
 from support import NOISY, setting_for, suite_for
+from threadpoolctl import threadpool_limits
 
 import fedpac
 from fedpac import engine as engines
@@ -54,6 +55,13 @@ def learnt_error(bench, training, test):
 
 def mean_errors(curve):
     return np.array([each.mean_error for each in curve.points])
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """Outside the engine's workers, tensors this small make a busy machine's threads wait on each other."""
+    with threadpool_limits(1):
+        yield
 
 
 @pytest.fixture(scope="module")
