@@ -8,7 +8,7 @@ import fedpac
 SOURCE = Path(fedpac.__file__).parent
 FLOORS = [
     {"stats", "theory"}
-    | {"checks", "defaults", "errors", "examples", "files", "phase_two", "progress", "rounding", "sections", "seeds"},
+    | {"checks", "defaults", "errors", "examples", "files", "progress", "rounding", "sections", "seeds"},
     {"data", "encryption", "models", "protections", "engine", "randomness"},
     {"training"},
     {"attacks"},
