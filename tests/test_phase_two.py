@@ -21,7 +21,7 @@ from fedpac.auditing.reconstructions import reconstruct, with_decoy_pool
 from fedpac.data.split import Records, split
 from fedpac.errors import AttackError
 from fedpac.models.dense import DenseNetwork
-from fedpac.phase_two import LearningCurve, LearningPoint, PhaseTwo
+from fedpac.sections.phase_two import LearningCurve, LearningPoint, PhaseTwo
 from fedpac.progress import Progress
 from fedpac.report import page
 from fedpac.report.learning_curves import learning_curves

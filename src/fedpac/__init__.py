@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from fedpac.api.train import train
     from fedpac.data.dataset import Dataset
     from fedpac.data.loading import load
+    from fedpac.protections.own import Likelihood, Protection
     from fedpac.results.kinds import Audit, Plan, TrainingRun
 
 __version__ = "0.1.0"
@@ -20,7 +21,9 @@ __all__ = [
     "Dataset",
     "FedPACError",
     "InputError",
+    "Likelihood",
     "Plan",
+    "Protection",
     "TrainingRun",
     "audit",
     "load",
@@ -37,6 +40,8 @@ _HOMES = {
     "train": "api.train",
     "load": "data.loading",
     "Dataset": "data.dataset",
+    "Likelihood": "protections.own",
+    "Protection": "protections.own",
     "Audit": "results.kinds",
     "Plan": "results.kinds",
     "TrainingRun": "results.kinds",

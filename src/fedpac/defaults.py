@@ -10,6 +10,7 @@ AUDIT_TRIALS = 64
 MODEL = "mlp:32"
 CLIENTS = 4
 ROUNDS = 30
+LOCAL_STEPS = 1
 SEED = 0
 DEVICE = "auto"
 OUT = "fedpac-out"

@@ -17,7 +17,7 @@ from typing import TypeVar
 
 import torch
 
-from fedpac.errors import FedPACError, InputError
+from fedpac.errors import FedPACError, InputError, TooLargeError
 from fedpac.progress import Progress
 
 Job = TypeVar("Job")
@@ -60,7 +60,7 @@ class Engine:
         """Refuse a job whose smallest chunks, one trial for each worker, cannot fit."""
         needed, memory = 4 * floats_per_trial * self.workers, _memory_bytes(self.device)
         if needed > memory:
-            raise InputError(
+            raise TooLargeError(
                 f"This job needs about {needed / 2**30:,.0f} GB, and the {self.device.type} has "
                 f"{memory / 2**30:,.0f} GB. {_SMALLER}"
             )

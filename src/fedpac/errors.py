@@ -13,5 +13,9 @@ class DivergedError(InputError):
     """Training reached NaN or infinity, so the setting cannot be measured."""
 
 
+class TooLargeError(InputError):
+    """The job cannot fit in memory."""
+
+
 class AttackError(FedPACError):
     """An attack broke down. That is never taken as evidence of privacy."""

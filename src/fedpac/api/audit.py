@@ -14,7 +14,9 @@ from fedpac.api.recipe import (
     check_trials,
 )
 from fedpac.auditing.findings import audit_setting
+from fedpac.auditing.study import study_setting
 from fedpac.data.loading import Source, load
+from fedpac.protections.spec import Spec
 from fedpac.results.kinds import Audit
 from fedpac.sections import Attacker
 
@@ -35,16 +37,19 @@ def audit(
     data: Source,
     *,
     samples: int | None = None,
-    protection: str | None = None,
+    protection: Spec | None = None,
     plan: PlanSource | None = None,
     delta: float | None = None,
     metric: str | None = None,
     confidence: float | None = None,
     trials: int | None = None,
     attacker: str | None = None,
+    phase_two: bool = False,
     model: str | None = None,
     clients: int | None = None,
     rounds: int | None = None,
+    local_steps: int | None = None,
+    batch_size: int | None = None,
     learning_rate: float | None = None,
     seed: int = defaults.SEED,
     device: str = defaults.DEVICE,
@@ -57,7 +62,7 @@ def audit(
     Give `samples` and `protection`, or a `plan` to check against its caps. A keyword left at None takes
     the plan's value, or else the default of `fedpac.plan`.
     """
-    wishes = Wishes(samples, protection, model, clients, rounds, learning_rate, metric, delta)
+    wishes = Wishes(samples, protection, model, clients, rounds, local_steps, batch_size, learning_rate, metric, delta)
     recipe = check_recipe(load(data), wishes, seed, plan)
     planned = _planned_trials(recipe, attacker, check_trials(trials))
     if confidence is None:
@@ -67,9 +72,12 @@ def audit(
         job.require_attack_memory()
         setting, pictures = job.tuned_setting(), show_records or recipe.dataset.public
         status, findings = audit_setting(
-            job.bench, setting, job.reference(), recipe.test, planned, caps, trials is None, job.seed("audit"), pictures
+            job.bench, setting, job.reference(), recipe.test, planned, caps, trials is None, job.seed("audit")
         )
-        if caps and not caps.allows(job.privacy(setting).epsilon):
+        if caps and not caps.allows(setting.privacy(recipe.delta).record_epsilon):
             status = "exceeded"
-        result = job.measured(Audit, findings, status=status, samples_per_client=setting.client.samples, caps=caps)
-        return job.deliver(result)
+        study = study_setting(
+            job.bench, findings, recipe.test, caps, job.seed("audit"), pictures=pictures, phase_two=phase_two
+        )
+        fields = {"samples_per_client": setting.client.samples, "caps": caps, "phase_two": study.phase_two}
+        return job.deliver(job.measured(Audit, findings, study, status=status, **fields))

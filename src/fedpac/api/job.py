@@ -19,12 +19,13 @@ from fedpac.auditing.bench import Bench
 from fedpac.auditing.findings import Findings
 from fedpac.auditing.selection import core_suite
 from fedpac.auditing.staging import trial_floats
+from fedpac.auditing.study import Study
 from fedpac.engine import start_engine
 from fedpac.errors import InputError
 from fedpac.files import prepare_folder
 from fedpac.results import assumptions
 from fedpac.results.kinds import Measured, Plan, Result
-from fedpac.sections import Bound, Cost, DifferentialPrivacy, Scope, Site, Training
+from fedpac.sections import Bound, Cost, Scope, Site
 from fedpac.seeds import Seed
 from fedpac.training.federation import Setting
 from fedpac.training.reference import Reference, train_reference
@@ -67,14 +68,6 @@ class Job:
         bench.engine.progress.stage("Tuning the learning rate")
         return tune_learning_rate(bench.engine, setting, bench.data, bench.metric, self.seed("rate"))
 
-    def privacy(self, setting: Setting) -> DifferentialPrivacy:
-        protection = setting.client.protection
-        return DifferentialPrivacy(
-            epsilon=protection.epsilon(setting.rounds, self.recipe.delta),
-            delta=self.recipe.delta,
-            noise_deviation=protection.likelihood(setting.client.samples).deviation,
-        )
-
     def _scope(self) -> Scope:
         recipe = self.recipe
         return Scope(
@@ -89,15 +82,10 @@ class Job:
         client = setting.client
         return kind(
             protection=client.protection.spec,
-            training=Training(
-                model=client.network.spec,
-                clients=setting.clients,
-                rounds=setting.rounds,
-                learning_rate=setting.learning_rate,
-            ),
-            dp=self.privacy(setting),
+            training=setting.training,
+            dp=setting.privacy(self.recipe.delta),
             cost=Cost(
-                bytes_per_upload=client.protection.upload_bytes(client.network.parameter_count),
+                bytes_per_upload=setting.upload_bytes,
                 seconds=round(time.perf_counter() - self.started, 1),
             ),
             notices=tuple(self.bench.engine.progress.notices),
@@ -109,7 +97,7 @@ class Job:
             **fields,
         )
 
-    def measured(self, kind: type[MeasuredKind], findings: Findings, **fields: Any) -> MeasuredKind:
+    def measured(self, kind: type[MeasuredKind], findings: Findings, study: Study, **fields: Any) -> MeasuredKind:
         setting, leakage, loss = findings.setting, findings.leakage, findings.utility_loss
         # Simulated clients are drawn alike, so one bound serves them all.
         sites = tuple(
@@ -122,7 +110,7 @@ class Job:
             )
             for number in range(1, setting.clients + 1)
         )
-        has_epsilon = self.privacy(setting).epsilon is not None
+        dp = setting.privacy(self.recipe.delta)
         result = self.result(
             kind,
             setting,
@@ -130,10 +118,14 @@ class Job:
             leakage=leakage,
             utility_loss=loss,
             sites=sites,
-            assumptions=assumptions.for_measurement(leakage, self._scope(), has_epsilon, kind is Plan),
+            disclosure=study.disclosure,
+            paper=study.paper,
+            constants=study.constants,
+            theorems=study.theorems,
+            assumptions=assumptions.for_measurement(setting, leakage, self._scope(), dp, kind is Plan),
             **fields,
         )
-        result._examples = findings.examples
+        result._examples = study.examples
         return result
 
     def deliver(self, result: Kind) -> Kind:

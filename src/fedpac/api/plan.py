@@ -1,30 +1,49 @@
 """`fedpac.plan`."""
 
+from collections.abc import Sequence
 from os import PathLike
 
 from fedpac import checks, defaults
-from fedpac.api.job import start_job
-from fedpac.api.recipe import Wishes, check_attackers, check_confidence, check_recipe, check_trials
+from fedpac.api.job import Job, start_job
+from fedpac.api.recipe import Wishes, check_attackers, check_cipher, check_confidence, check_recipe, check_trials
+from fedpac.auditing.study import study_setting
 from fedpac.data.loading import Source, load
 from fedpac.errors import InputError
+from fedpac.planning.families import LARGEST_STRENGTH, Family, parse_families, with_strength
 from fedpac.planning.goal import Goal, default_utility_cap
-from fedpac.planning.planner import find_plan
-from fedpac.protections.gaussian import LARGEST_MULTIPLIER, multiplier_for
+from fedpac.planning.planner import Searched, find_plan
 from fedpac.results.kinds import Plan
-from fedpac.rounding import round_up
-from fedpac.sections import Caps
+from fedpac.sections import Bound, Caps, Cost
+from fedpac.sections.search import FamilyResult
+from fedpac.training.federation import Setting
 
 _EPSILON_RANGE = (1e-6, 1e9)
 
 
-def _least_multiplier(max_epsilon: float | None, rounds: int, delta: float) -> float:
-    if max_epsilon is None:
-        return 0.0
-    # Rounded to the safe side, with room for the rounding of epsilon itself.
-    least = round_up(multiplier_for(max_epsilon, rounds, delta) * (1 + 1e-6), 3)
-    if least > LARGEST_MULTIPLIER:
-        raise InputError(f"max_epsilon {max_epsilon:g} at delta {delta:g} needs a multiplier of {least:g}. Raise it.")
-    return least
+def _check_family(family: Family, recipe: Setting, max_epsilon: float | None, delta: float) -> None:
+    check_cipher(family.template, recipe.clients)
+    if max_epsilon and "multiplier" in family.open:
+        most = with_strength(recipe.with_client(protection=family.template), LARGEST_STRENGTH)
+        if (most.privacy(delta).record_epsilon or 0) > max_epsilon:
+            raise InputError(f"max_epsilon {max_epsilon:g} at delta {delta:g} needs too large a multiplier. Raise it.")
+
+
+def _family_result(job: Job, searched: Searched, alpha: float) -> FamilyResult:
+    findings, setting = searched.findings, searched.findings.setting
+    return FamilyResult(
+        family=searched.goal.family.name,
+        status=searched.status,
+        reason=searched.reason,
+        confidence=1 - alpha,
+        samples=setting.client.samples,
+        protection=setting.client.protection.spec,
+        training=setting.training,
+        leakage=Bound(mean=findings.leakage.mean, upper=findings.leakage.upper),
+        utility_loss=Bound(mean=findings.utility_loss.mean, upper=findings.utility_loss.upper),
+        dp=setting.privacy(job.recipe.delta),
+        cost=Cost(bytes_per_upload=setting.upload_bytes, seconds=round(searched.seconds, 1)),
+        candidates=searched.candidates,
+    )
 
 
 def plan(
@@ -35,13 +54,15 @@ def plan(
     max_epsilon: float | None = None,
     delta: float = defaults.DELTA,
     metric: str = defaults.METRIC,
-    protections: str = defaults.PROTECTIONS,
+    protections: str | Sequence[str] = defaults.PROTECTIONS,
     confidence: float = defaults.CONFIDENCE,
     trials: int | None = None,
     attacker: str = defaults.ATTACKER,
     model: str = defaults.MODEL,
     clients: int = defaults.CLIENTS,
     rounds: int = defaults.ROUNDS,
+    local_steps: int = defaults.LOCAL_STEPS,
+    batch_size: int | None = None,
     learning_rate: float | None = None,
     seed: int = defaults.SEED,
     device: str = defaults.DEVICE,
@@ -59,29 +80,37 @@ def plan(
         max_utility_loss = checks.fraction("max_utility_loss", max_utility_loss)
     if max_epsilon is not None:
         max_epsilon = checks.within("max_epsilon", max_epsilon, *_EPSILON_RANGE)
-    checks.choice("family of protections to search", protections, ("gaussian",))
+    families = parse_families(protections)
     trials, confidence = check_trials(trials), check_confidence(confidence)
     # The count and the protection are the search's to fill in.
-    recipe = check_recipe(load(data), Wishes(1, "none", model, clients, rounds, learning_rate, metric, delta), seed)
+    fewest = 1 if batch_size is None else checks.whole("batch_size", batch_size, 1, 10**12)
+    wishes = Wishes(fewest, "none", model, clients, rounds, local_steps, batch_size, learning_rate, metric, delta)
+    recipe = check_recipe(load(data), wishes, seed)
     attackers = check_attackers(attacker, recipe)
-    least_multiplier = _least_multiplier(max_epsilon, recipe.setting.rounds, recipe.delta)
+    for family in families:
+        _check_family(family, recipe.setting, max_epsilon, recipe.delta)
     with start_job(recipe, device, out, quiet, confidence) as job:
         job.require_attack_memory()
         reference = job.reference()
         if max_utility_loss is None:
             max_utility_loss = default_utility_cap(job.bench, reference)
         caps = Caps(max_leakage=max_leakage, max_utility_loss=max_utility_loss, max_epsilon=max_epsilon)
-        goal = Goal(caps, attackers, least_multiplier, trials, recipe.tune_rate, len(recipe.test))
-        pictures = show_records or recipe.dataset.public
-        found = find_plan(job.bench, goal, recipe.setting, reference, recipe.test, job.seed("plan"), pictures)
+        goal = Goal(caps, attackers, families[0], recipe.delta, trials, recipe.tune_rate, len(recipe.test))
+        found = find_plan(job.bench, goal, families, recipe.setting, reference, recipe.test, job.seed("plan"))
+        best, pictures = found.best, show_records or recipe.dataset.public
         result = job.measured(
             Plan,
-            found.findings,
-            status=found.status,
-            samples_per_client=found.findings.setting.client.samples if found.status == "certified" else None,
+            best.findings,
+            study_setting(
+                job.bench, best.findings, recipe.test, caps, job.seed("plan"), pictures=pictures, phase_two=False
+            ),
+            status=best.status,
+            samples_per_client=best.findings.setting.client.samples if best.status == "certified" else None,
             caps=caps,
             advice=found.advice,
-            candidates=found.candidates,
+            candidates=best.candidates,
+            families=tuple(_family_result(job, each, found.family_alpha) for each in found.families),
+            encryption=found.encryption,
             map=found.map,
         )
         return job.deliver(result)

@@ -9,7 +9,10 @@ from fedpac.data.dataset import Dataset
 from fedpac.data.split import Development, Records, split
 from fedpac.errors import InputError
 from fedpac.models.dense import DenseNetwork
-from fedpac.protections.spec import parse_protection
+from fedpac.protections.base import Schedule
+from fedpac.protections.chain import Chain
+from fedpac.protections.encrypt import Encrypt
+from fedpac.protections.spec import Spec, parse_protection
 from fedpac.results.kinds import Plan
 from fedpac.results.storage import read_result
 from fedpac.sections import Attacker, Metric, Seeds
@@ -22,6 +25,7 @@ PlanSource: TypeAlias = Plan | str | PathLike[str]
 _DELTA_RANGE = (1e-30, 0.01)  # A large delta makes any epsilon look small.
 _MOST_CLIENTS = 10_000
 _MOST_ROUNDS = 100_000
+_MOST_LOCAL_STEPS = 10_000
 _MOST_TRIALS = 1_000_000
 _LARGEST_SEED = 2**63 - 1
 
@@ -31,10 +35,12 @@ class Wishes:
     """The arguments that fix a setting, as the caller gave them. None means not given."""
 
     samples: int | None
-    protection: str | None
+    protection: Spec | None
     model: str | None
     clients: int | None
     rounds: int | None
+    local_steps: int | None
+    batch_size: int | None
     learning_rate: float | None
     metric: str | None
     delta: float | None
@@ -48,6 +54,8 @@ class Wishes:
             training.model,
             training.clients,
             training.rounds,
+            training.local_steps,
+            training.batch_size,
             training.learning_rate,
             plan.utility_loss.metric,
             plan.dp.delta,
@@ -83,6 +91,18 @@ def _certified_plan(source: PlanSource, wishes: Wishes) -> Plan:
     return plan
 
 
+def _schedule(wishes: Wishes, samples: int) -> Schedule:
+    steps = checks.whole("local_steps", _given(wishes.local_steps, defaults.LOCAL_STEPS), 1, _MOST_LOCAL_STEPS)
+    batch_size = None if wishes.batch_size is None else checks.whole("batch_size", wishes.batch_size, 1, samples)
+    return Schedule(samples, steps, batch_size)
+
+
+def check_cipher(protection: Chain, clients: int) -> None:
+    """Refuse now an encoding whose sum over these clients could overflow."""
+    if cipher := protection.find(Encrypt):
+        cipher.encoding(clients)
+
+
 def check_recipe(dataset: Dataset, wishes: Wishes, seed: int, source: PlanSource | None = None) -> Recipe:
     seed = checks.whole("seed", seed, 0, _LARGEST_SEED)
     plan = None if source is None else _certified_plan(source, wishes)
@@ -101,9 +121,10 @@ def check_recipe(dataset: Dataset, wishes: Wishes, seed: int, source: PlanSource
             f"{dataset.name} holds {len(data.pool)}. Use {f'at most {most} samples, or ' if most else ''}fewer clients."
         )
     network = DenseNetwork.parse(_given(wishes.model, defaults.MODEL), data.width, data.classes)
-    client = Client(network, parse_protection(wishes.protection), samples)
+    client = Client(network, parse_protection(wishes.protection), _schedule(wishes, samples))
+    check_cipher(client.protection, clients)
     rounds = checks.whole("rounds", _given(wishes.rounds, defaults.ROUNDS), 1, _MOST_ROUNDS)
-    rate = _given(wishes.learning_rate, usual_learning_rate(client.protection))
+    rate = _given(wishes.learning_rate, usual_learning_rate(client))
     return Recipe(
         dataset=dataset,
         data=data,

@@ -5,50 +5,79 @@ from os import PathLike
 
 import safetensors.torch
 
-from fedpac import defaults
-from fedpac.api.job import start_job
+from fedpac import checks, defaults
+from fedpac.api.job import Job, start_job
 from fedpac.api.recipe import PlanSource, Recipe, Wishes, check_recipe
+from fedpac.auditing.distortion import measure_distortion
+from fedpac.auditing.study import paper_measures, usual_server
+from fedpac.auditing.trajectory import Trajectory, follow_attack
 from fedpac.data.loading import Source, load
 from fedpac.data.split import Records
-from fedpac.models.factors import Parameters
+from fedpac.errors import TooLargeError
+from fedpac.models.factors import Parameters, named
+from fedpac.protections.spec import Spec
 from fedpac.randomness import TrialStreams
 from fedpac.results import assumptions
 from fedpac.results.integrity import require_unedited
 from fedpac.results.kinds import TrainingRun
 from fedpac.results.storage import FORMAT
+from fedpac.sections.paper import Paper
+from fedpac.training.encrypted import cipher_mean
 from fedpac.training.evaluation import constant_mistakes, error_rates, mistakes
-from fedpac.training.federation import checked_rounds, draw_clients
+from fedpac.training.federation import Setting, checked_rounds, draw_clients
 
 
 def _model_file(recipe: Recipe, weights: Parameters) -> bytes:
     """The weights, with all that it takes to apply them to raw records."""
     network = recipe.setting.client.network
     about = {"format": FORMAT, "model": network.spec, "encoding": recipe.data.encoding.model_dump()}
-    return safetensors.torch.save(network.state_dict(weights), {"fedpac": json.dumps(about)})
+    return safetensors.torch.save(named(weights), {"fedpac": json.dumps(about)})
+
+
+def _paper(job: Job, setting: Setting) -> Paper:
+    """Measured on a replay of the same run. A model too large to attack can still be trained."""
+    bench, seed = job.bench, job.seed("train")
+    bench.engine.progress.stage("Measuring the paper's quantities")
+    trajectory: Trajectory | None = None
+    try:
+        job.require_attack_memory()
+        trajectory = follow_attack(bench, setting, usual_server(bench, setting, seed), seed, range(1))
+    except TooLargeError:
+        bench.engine.progress.notice("The paper's leakage is left out, as its attack would not fit in memory.")
+    return paper_measures(
+        bench, setting, measure_distortion(bench, setting, job.recipe.test, seed, range(1)), trajectory
+    )
 
 
 def train(
     data: Source,
     *,
     samples: int | None = None,
-    protection: str | None = None,
+    protection: Spec | None = None,
     plan: PlanSource | None = None,
     delta: float | None = None,
     metric: str | None = None,
     model: str | None = None,
     clients: int | None = None,
     rounds: int | None = None,
+    local_steps: int | None = None,
+    batch_size: int | None = None,
     learning_rate: float | None = None,
+    keys: str | PathLike[str] | None = None,
     seed: int = defaults.SEED,
     device: str = defaults.DEVICE,
     out: str | PathLike[str] | None = None,
     quiet: bool = False,
 ) -> TrainingRun:
-    """Simulate the federation once. Give `samples` and `protection`, or a `plan`, as for `audit`."""
-    wishes = Wishes(samples, protection, model, clients, rounds, learning_rate, metric, delta)
+    """Simulate the federation once. Give `samples` and `protection`, or a `plan`, as for `audit`.
+
+    `encrypt` runs the real cipher, with fresh keys or with those in the folder `keys`.
+    """
+    wishes = Wishes(samples, protection, model, clients, rounds, local_steps, batch_size, learning_rate, metric, delta)
     recipe = check_recipe(load(data), wishes, seed, plan)
     if recipe.plan:
         require_unedited(recipe.plan, "The plan")
+    mean = cipher_mean(recipe.setting, None if keys is None else checks.path("keys", keys))
     pool, test = recipe.data.pool, recipe.test
 
     def error(weights: Parameters, records: Records) -> float:
@@ -62,7 +91,7 @@ def train(
         engine.progress.expect(setting.rounds)
         streams = TrialStreams(job.seed("train"), [0], engine.device)
         curve = []
-        for step in checked_rounds(setting, pool, draw_clients(setting, pool, streams), streams):
+        for step in checked_rounds(setting, pool, draw_clients(setting, pool, streams), streams, mean):
             curve.append(error(step.after, recipe.data.auxiliary))
             engine.progress.advance(1)
         result = job.result(
@@ -73,7 +102,8 @@ def train(
             test_error=error(step.after, test),
             constant_error=float(error_rates(constant_mistakes(pool, test), test.labels, recipe.metric)),
             auxiliary_errors=tuple(curve),
-            assumptions=assumptions.for_training(job.privacy(setting).epsilon is not None),
+            paper=_paper(job, setting),
+            assumptions=assumptions.for_training(setting, setting.privacy(recipe.delta)),
         )
         result._model = _model_file(recipe, step.after)
         return job.deliver(result)

@@ -17,7 +17,6 @@ Slope: TypeAlias = Callable[[View, Factors, float], Factors]
 _EARLY_SHARE = 0.1
 _WHITENING_FLOOR = 0.05
 _LATER_LAYER_DOUBT = 2.0
-_NORM_ROUNDING = 1e-6  # What float32 leaves uncertain of a squared norm.
 
 
 def _weighted(view: View, shares: Factors, weight: Tensor) -> Factors:
@@ -42,12 +41,13 @@ def noise_blind(view: View, shares: Factors, doubt: float) -> Factors:
 
 def exact_norm(view: View, shares: Factors, doubt: float) -> Factors:
     """Noise of a fixed norm gives one exact equation a round, however large it is: ‖Ĝ − O‖ = that norm."""
-    squared_radius, unexplained = (view.radius or 0.0) ** 2, doubt**2 * view.signal
-    offset = view.observation.squared_norms - squared_radius
-    variance = unexplained * (4 * view.noise_variance + unexplained) + (_NORM_ROUNDING * squared_radius) ** 2
+    if view.sphere is None:
+        raise TypeError("This objective needs noise of a fixed norm.")
+    unexplained, offset = doubt**2 * view.signal, view.observation.squared_norms - view.sphere.squared_radius
+    variance = unexplained * (4 * view.noise_variance + unexplained) + view.sphere.variance
 
     def loss(own: Tensor, cross: Tensor) -> tuple[Tensor, Tensor]:
-        weight = 2 * (own - 2 * cross + offset) / variance.clamp_min(1e-30)
+        weight = 2 * (own - 2 * cross + offset) / variance
         return weight, weight
 
     return view.observation.slope(shares, loss)

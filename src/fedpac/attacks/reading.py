@@ -18,6 +18,8 @@ from fedpac.protections.own import Own
 from fedpac.training.client import Client
 
 _DROWNING = 10  # Noise this many times a record's usual value makes one linearisation serve for all candidates.
+_ROUNDING = 1e-6  # What float32 leaves uncertain of a squared norm.
+_FAR_SLACK = 1e6
 _NARROW, _FAR = 0.02, 8.0  # In deviations. Past these, float32 cannot tell a truncated normal from its limit.
 
 
@@ -40,6 +42,23 @@ def _laplace_score(gap: Tensor, slack: Tensor | None) -> Tensor:
 
 
 @dataclass(frozen=True, eq=False)
+class Sphere:
+    """Where the noise has a fixed norm: what the truth leaves of ‖centre − Ĝ‖², as [trial, round, 1, 1]."""
+
+    squared_radius: Tensor
+    variance: Tensor  # From other noise, from compression and from rounding.
+
+    @classmethod
+    def of(cls, squared_norm: Tensor | float, noise: Tensor, slack: Parameters | None, count: int) -> "Sphere":
+        lost = (
+            total(each.clamp_max(_FAR_SLACK).square().sum((2, 3), keepdim=True) / 3 for each in slack) if slack else 0
+        )
+        others = (count * noise - squared_norm * (1 + _ROUNDING)).clamp_min(0)
+        mixed = (4 * squared_norm * (others + lost) + 2 * others**2) / count
+        return cls(count * noise, mixed + lost**2 + (_ROUNDING * count * noise) ** 2 + 1e-30)
+
+
+@dataclass(frozen=True, eq=False)
 class Reading:
     """The clean update, plus noise, lies within `slack` of `centre`. Tensors end in a layer's two axes."""
 
@@ -48,7 +67,7 @@ class Reading:
     variance: Tensor  # [trial, round, 1, 1], with a further 1 for each further axis
     is_drowned: bool
     is_laplace: bool
-    radius: float | None  # The noise's norm, where that is fixed.
+    sphere: Sphere | None
 
     @classmethod
     def of(cls, upload: Upload, client: Client, peer_noise: Parameters | None = None, peers: int = 0) -> "Reading":
@@ -61,13 +80,14 @@ class Reading:
             centre, variance = tuple(layer / scale for layer in centre), variance / scale**2
             slack = slack and tuple(layer / scale for layer in slack)
         clip, schedule, count = protection.record_clip, client.schedule, client.network.parameter_count
-        usual = clip and clip.norm * schedule.local_steps / schedule.divisor / count ** (1 / clip.order)
-        is_drowned = usual is not None and client.deviation >= _DROWNING * usual
+        usual = clip.norm * schedule.local_steps / schedule.divisor / count ** (1 / clip.order) if clip else math.inf
+        is_drowned = client.deviation >= _DROWNING * usual
         noises = [each for each in protection.mechanisms if each.deviation(schedule, count) or isinstance(each, Own)]
-        alone = noises[0] if len(noises) == 1 and not peers else None
-        is_laplace = isinstance(alone, Laplace) and schedule.local_steps == 1 and is_drowned
-        radius = alone.norm if isinstance(alone, Distort) and slack is None and scale is None else None
-        return cls(centre, slack, variance, is_drowned, is_laplace, radius)
+        is_laplace = [type(each) for each in noises] == [Laplace] and schedule.local_steps + peers == 1 and is_drowned
+        sphere = None
+        if distort := protection.find(Distort):
+            sphere = Sphere.of(distort.norm**2 / (1 if scale is None else scale**2), variance, slack, count)
+        return cls(centre, slack, variance, is_drowned, is_laplace, sphere)
 
     @property
     def is_gaussian(self) -> bool:
@@ -95,7 +115,9 @@ class Reading:
         scores = []
         for ours, centre, slack in zip(update, self.centre, slacks, strict=True):
             gap, width = (centre - ours).div_(unit), None if slack is None else slack / unit
-            scores.append(_laplace_score(gap, width) if width is None or self.is_laplace else _gaussian_score(gap, width))
+            scores.append(
+                _laplace_score(gap, width) if width is None or self.is_laplace else _gaussian_score(gap, width)
+            )
         squares = total(each.flatten(2).square().sum(2) for each in scores) / sum(each[0, 0].numel() for each in scores)
         information = squares.clamp(1e-6, 1).view_as(unit)
         moved = tuple(each.mul_(unit / information).add_(ours) for ours, each in zip(update, scores, strict=True))

@@ -24,6 +24,7 @@ from fedpac.sections import Attacker
 Member: TypeAlias = Callable[[View], Tensor]
 
 GAUSSIAN_PRIOR = "gaussian-prior"
+GAUSSIAN_PRIOR_LONG = "gaussian-prior-long"
 COLUMN_SEARCH = "column-search"
 CLOSED_FORM = "closed-form"
 EXACT_NORM = "exact-norm"
@@ -35,7 +36,7 @@ _SHARED: dict[str, Member] = {
     "likeliest-record-refined": Descent(likelihood, steps=30, rate=0.25, start=AuxiliaryRecords().likeliest),
     "gaussian-prior-early": Descent(early_likelihood, steps=24, rate=0.35),
     COLUMN_SEARCH: ColumnSearch(Descent(likelihood, steps=40, rate=0.35)),
-    EXACT_NORM: Descent(exact_norm, steps=150, rate=0.25, doubt=(1.0, 0.03)),
+    EXACT_NORM: lambda view: Descent(exact_norm, steps=150, rate=0.25, doubt=(1.0, 0.03))(view.at_face_value()),
     NOISE_BLIND: Descent(noise_blind, steps=120, doubt=(0.3, 0.001)),
     "euclidean-adam": _plain(euclidean),
     "euclidean-adagrad": _plain(euclidean, optimiser="adagrad"),
@@ -46,7 +47,7 @@ _SHARED: dict[str, Member] = {
 SUITES: dict[Attacker, dict[str, Member]] = {
     "server": {
         GAUSSIAN_PRIOR: Descent(likelihood, steps=24, rate=0.35, doubt=(0.5, 0.15)),
-        "gaussian-prior-long": Descent(likelihood, steps=120, doubt=(0.3, 0.001)),
+        GAUSSIAN_PRIOR_LONG: Descent(likelihood, steps=120, doubt=(0.3, 0.001)),
         "whitened-coarse": Descent(Whitened(0.3), steps=40, rate=0.35, doubt=(0.3, 0.03)),
         "whitened": Descent(Whitened(0.1), steps=100, doubt=(0.3, 0.003)),
         "whitened-fine": Descent(Whitened(0.02), steps=150, doubt=(0.3, 0.003)),
@@ -54,7 +55,7 @@ SUITES: dict[Attacker, dict[str, Member]] = {
     },
     "informed": {
         GAUSSIAN_PRIOR: Descent(likelihood, steps=24, rate=0.35),
-        "gaussian-prior-long": Descent(likelihood, steps=80, doubt=(0.5, 0.001), prior_weight=1.0),
+        GAUSSIAN_PRIOR_LONG: Descent(likelihood, steps=80, doubt=(0.5, 0.001), prior_weight=1.0),
         "smoothed-auxiliary-records": AuxiliaryRecords(smoothed=True),
         CLOSED_FORM: closed_form.first_layer,
         **_SHARED,
@@ -68,7 +69,7 @@ CORE: dict[Attacker, tuple[str, ...]] = {
 """The members that run wherever they apply, whatever the pilot finds."""
 
 FOR_CLEAN_UPLOADS: dict[Attacker, tuple[str, ...]] = {
-    "server": ("gaussian-prior-long", "whitened", "whitened-fine"),
+    "server": (GAUSSIAN_PRIOR_LONG, "whitened", "whitened-fine"),
     "informed": (CLOSED_FORM,),
 }
 """The members that run on unprotected uploads for the pictures, and for the server's control."""
@@ -77,7 +78,7 @@ FOR_CLEAN_UPLOADS: dict[Attacker, tuple[str, ...]] = {
 def applicable(members: Iterable[str], prior: Prior, protection: Chain) -> tuple[str, ...]:
     needs = {
         COLUMN_SEARCH: prior.levels,
-        EXACT_NORM: protection.find(Distort) and protection.is_additive and not protection.record_clip,
+        EXACT_NORM: protection.find(Distort),
         NOISE_BLIND: protection.find(Own),
     }
     return tuple(name for name in members if needs.get(name, True))

@@ -8,7 +8,7 @@ from torch import Tensor
 from fedpac.attacks.observation import Remainders, Uploads
 from fedpac.attacks.path import PathFinder
 from fedpac.attacks.prior import Prior
-from fedpac.attacks.reading import Reading
+from fedpac.attacks.reading import Reading, Sphere
 from fedpac.attacks.written_out import WrittenOut, by_record
 from fedpac.models.factors import Factors, Parameters, over_steps
 from fedpac.training.client import Client, Hand, Update
@@ -44,13 +44,20 @@ class View:
     prior: Prior
     blind: Tensor  # [trial, 1, feature, record]
     start: Tensor  # The blind guess, jittered where equal guesses in one sum could never part.
-    radius: float | None = None  # The noise's norm, where that is fixed.
+    sphere: Sphere | None = None
     reading: Reading | None = None  # Where the observation only stands in for it, near some candidate.
     find_path: PathFinder | None = None  # Where the weights are only those of some candidate's local steps.
 
     @property
     def rounds(self) -> int:
         return self.signal.shape[1]
+
+    @property
+    def alone(self) -> Remainders | WrittenOut:
+        """The informed attacker's observation."""
+        if isinstance(self.observation, Uploads):
+            raise TypeError("The server sees only the sum of the records.")
+        return self.observation
 
     def replay(self, records: Tensor) -> Update:
         """The gradients that these records would have made in each step of each round."""
@@ -75,6 +82,13 @@ class View:
         values, variance = self.reading.around(by_record(shares, self.rounds))
         return replace(self, observation=WrittenOut(values), noise_variance=variance)
 
+    def at_face_value(self) -> "View":
+        """The view that takes compressed values for exact ones."""
+        if self.reading is None:
+            return self
+        kind = Uploads if isinstance(self.observation, Uploads) else WrittenOut
+        return replace(self, observation=kind(self.reading.centre), reading=None)
+
     def following(self, records: Tensor) -> tuple["View", Update]:
         """Bring the view up to date with a candidate, and replay that."""
         view = self
@@ -90,7 +104,7 @@ class View:
         """One observation per record, in which these stand in for any other record that is unknown."""
         view, update = self.following(records)
         seen, shares = view.observation, update.shares
-        if isinstance(seen, Remainders | WrittenOut):
+        if not isinstance(seen, Uploads):
             return view, seen
         unexplained = tuple(map(torch.sub, seen.values, shares.summed(self.rounds)))
         if self.client.schedule.local_steps == 1:

@@ -16,11 +16,11 @@ from fedpac.models.factors import Factors, Parameters, summed_like, total
 
 def _turned(tensor: Tensor, views: int, rounds: int) -> Tensor:
     """From [trial, round × step, width, record] to [trial, round × record, width, step]."""
-    return tensor.expand(-1, views, -1, -1).unflatten(1, (rounds, -1)).transpose(2, 4).flatten(1, 2)
+    return torch.unflatten(tensor.expand(-1, views, -1, -1), 1, (rounds, -1)).transpose(2, 4).flatten(1, 2)
 
 
 def _turned_back(tensor: Tensor, rounds: int) -> Tensor:
-    return tensor.unflatten(1, (rounds, -1)).transpose(2, 4).flatten(1, 2).contiguous()
+    return torch.unflatten(tensor, 1, (rounds, -1)).transpose(2, 4).flatten(1, 2).contiguous()
 
 
 def _steps_as_records(shares: Factors, rounds: int) -> Factors:
@@ -80,7 +80,7 @@ class WrittenOut:
         uses = uses[:, :, 0].unflatten(1, (rounds, steps)).mT  # [trial, round, record, step]
         grams = total((error.mT @ error).mul_(given.mT @ given) for error, given in by_step.layers)
         both = (uses[..., None] * uses[..., None, :]).flatten(3)
-        fit = (both @ grams.flatten(2).unflatten(1, (rounds, -1)).mT).mul_(-0.5)
+        fit: Tensor = (both @ grams.flatten(2).unflatten(1, (rounds, -1)).mT).mul_(-0.5)
         for layer, (errors, inputs) in zip(values, candidates.layers, strict=True):
             for step in range(steps):
                 if step == 0 or inputs.shape[1] > 1:

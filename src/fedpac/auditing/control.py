@@ -33,7 +33,7 @@ def run_control(bench: Bench, bare: Setting, attackers: Collection[Attacker], se
     # The descent alone: the closed form is exact here, and would hide that the search under noise is broken.
     informed = float(attack("informed", (GAUSSIAN_PRIOR,)).means().min())
     lead = None
-    if "informed" not in attackers:
+    if list(attackers) == ["server"]:
         server = attack("server", FOR_CLEAN_UPLOADS["server"])
         lead = float(server.means()[0] - server.floor.mean())
     passed = informed >= LEAST_CONTROL and (lead is None or lead >= LEAST_SERVER_LEAD)

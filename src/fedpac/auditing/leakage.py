@@ -95,9 +95,14 @@ def _summary(evidence: Evidence) -> ServerLeakage | InformedLeakage:
     return InformedLeakage.model_validate(shared | {"by_class": by_class})
 
 
-def summarise(evidence: Sequence[Evidence], control: Control) -> Leakage:
+_CIPHERTEXT_ONLY = ServerLeakage(
+    mean=0, upper=0, trials=0, exposed=0, floor=0, members=(), blind_guess=None, by_assumption=True
+)
+
+
+def summarise(evidence: Sequence[Evidence], control: Control, is_encrypted: bool = False) -> Leakage:
     """The mean and the bound are each the worse of the attackers'."""
-    summaries = [_summary(each) for each in evidence]
+    summaries = [*map(_summary, evidence), *([_CIPHERTEXT_ONLY] if is_encrypted else [])]
     worse = max(summaries, key=lambda each: each.upper)
     return Leakage(
         mean=max(each.mean for each in summaries),

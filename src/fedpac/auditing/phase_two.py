@@ -15,7 +15,7 @@ from fedpac.auditing.reconstructions import Reconstructions, reconstruct, with_d
 from fedpac.auditing.scoring import Values
 from fedpac.data.split import Records
 from fedpac.errors import InputError
-from fedpac.phase_two import LearningCurve, LearningCurves, LearningPoint, PhaseTwo
+from fedpac.sections.phase_two import LearningCurve, LearningCurves, LearningPoint, PhaseTwo
 from fedpac.seeds import Seed
 from fedpac.training.evaluation import constant_mistakes, error_rates, mistakes
 from fedpac.training.federation import Setting, gather

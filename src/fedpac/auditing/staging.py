@@ -94,7 +94,7 @@ class Run:
             prior,
             guess,
             start,
-            reading.radius,
+            reading.sphere,
             None if reading.is_gaussian else reading,
             self.find_path if client.schedule.local_steps > 1 else None,
         )
@@ -120,7 +120,18 @@ class Run:
             observation = WrittenOut(reading.centre)
         signal, exact = typical_signal(client, weights, prior), None if reading.is_gaussian else reading
         view = View(
-            client, weights, used, observation, self.reading.variance, signal, labels, prior, guess, guess, reading.radius, exact
+            client,
+            weights,
+            used,
+            observation,
+            self.reading.variance,
+            signal,
+            labels,
+            prior,
+            guess,
+            guess,
+            reading.sphere,
+            exact,
         )
         return view.around(view.replay(guess).shares) if exact else view
 

@@ -7,7 +7,7 @@ from cyclopts import App, Parameter
 
 import fedpac
 from fedpac import defaults
-from fedpac.cli.flags import Caps, Data, Evidence, Running, Setting, Training
+from fedpac.cli.flags import Caps, Data, Evidence, Keys, Learning, Running, Setting, Training
 
 NOT_CONFIRMED = 3
 
@@ -56,11 +56,12 @@ def audit(
     *,
     setting: Setting | None = None,
     evidence: Evidence | None = None,
+    learning: Learning | None = None,
     training: Training | None = None,
     running: Running | None = None,
 ) -> int:
     """Attack and measure one setting, or check a plan against its caps."""
-    return _run("audit", data, running, setting, evidence, training)
+    return _run("audit", data, running, setting, evidence, learning, training)
 
 
 @app.command(sort_key=3)
@@ -69,8 +70,9 @@ def train(
     /,
     *,
     setting: Setting | None = None,
+    keys: Keys | None = None,
     training: Training | None = None,
     running: Running | None = None,
 ) -> int:
     """Simulate the federation once, and save its model."""
-    return _run("train", data, running, setting, training)
+    return _run("train", data, running, setting, keys, training)

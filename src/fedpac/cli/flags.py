@@ -14,6 +14,11 @@ _EVIDENCE = Group("Evidence", sort_key=2)
 _TRAINING = Group("Training", sort_key=3)
 _RUNNING = Group("Running and output", sort_key=4)
 
+_SPECS = (
+    "none, gaussian:clip=1,multiplier=2.5, laplace:clip=1,multiplier=2, distort:norm=8, topk:keep=0.1, "
+    "randomk:keep=0.1, quantize:bits=4 or encrypt. Chain them with +."
+)
+
 Data: TypeAlias = Annotated[str, Parameter(help="A built-in data set: digits, breast-cancer or wine.")]
 
 
@@ -44,14 +49,17 @@ class Caps:
         _flag(CAPS, "The extra error allowed.", "a quarter of the lead over a constant guess, at most 0.1"),
     ] = None
     max_epsilon: Annotated[float | None, _flag(CAPS, "An optional cap on epsilon, for zeroing one record.")] = None
-    protections: Annotated[str | None, _flag(CAPS, "The family to search.", defaults.PROTECTIONS)] = None
+    protections: Annotated[
+        str | None,
+        _flag(CAPS, "Families to search and compare, as in gaussian,gaussian+encrypt,topk.", defaults.PROTECTIONS),
+    ] = None
 
 
 @Parameter(name="*")
 @dataclass(frozen=True)
 class Setting:
     samples: Annotated[_Whole, _flag(SETTING, "Records per client.")] = None
-    protection: Annotated[str | None, _flag(SETTING, "none, or gaussian:clip=1,multiplier=2.5.")] = None
+    protection: Annotated[str | None, _flag(SETTING, _SPECS)] = None
     plan: Annotated[
         str | None, _flag(SETTING, "A certified plan.json, in place of the setting and training flags.")
     ] = None
@@ -75,11 +83,25 @@ class Evidence:
 
 @Parameter(name="*")
 @dataclass(frozen=True)
+class Learning:
+    phase_two: Annotated[bool, _flag(_EVIDENCE, "Also train the server's classifier on what it rebuilt.")] = False
+
+
+@Parameter(name="*")
+@dataclass(frozen=True)
+class Keys:
+    keys: Annotated[str | None, _flag(SETTING, "For encrypt, a folder from fedpac keys.", "fresh keys")] = None
+
+
+@Parameter(name="*")
+@dataclass(frozen=True)
 class Training:
     model: Annotated[str | None, _flag(_TRAINING, "linear, or mlp:H,H with hidden sizes.", defaults.MODEL)] = None
     clients: Annotated[_Whole, _flag(_TRAINING, "Sites in the federation.", defaults.CLIENTS)] = None
     rounds: Annotated[_Whole, _flag(_TRAINING, "Uploads per site.", defaults.ROUNDS)] = None
-    learning_rate: Annotated[float | None, _flag(_TRAINING, "The server's step size.", "tuned")] = None
+    local_steps: Annotated[_Whole, _flag(_TRAINING, "Steps that a site takes in a round.", defaults.LOCAL_STEPS)] = None
+    batch_size: Annotated[_Whole, _flag(_TRAINING, "A step's expected Poisson minibatch.", "all the records")] = None
+    learning_rate: Annotated[float | None, _flag(_TRAINING, "The size of a step.", "tuned")] = None
     metric: Annotated[str | None, _flag(_TRAINING, "error or balanced-error.", defaults.METRIC)] = None
     delta: Annotated[float | None, _flag(_TRAINING, "The delta at which epsilon is given.", defaults.DELTA)] = None
 

@@ -129,6 +129,11 @@ class DenseNetwork:
         """Map [trial, view, feature, record] to [trial, view, class, record]."""
         return self._forward(weights, features)[1][-1]
 
+    def losses(self, weights: Parameters, features: Tensor, labels: Tensor) -> Tensor:
+        """Each record's cross-entropy, as [trial, view, record]."""
+        logits = self.logits(weights, features)
+        return logits.logsumexp(2) - logits.gather(2, labels[:, :, None].expand_as(logits[:, :, :1]))[:, :, 0]
+
     def backpropagate(self, weights: Parameters, features: Tensor, labels: Tensor) -> Backpropagation:
         """Differentiate each record's loss. `labels` is [trial, view, record]."""
         inputs, outputs = self._forward(weights, features)

@@ -8,9 +8,12 @@ from fedpac import rounding
 from fedpac.auditing.bench import Bench
 from fedpac.auditing.findings import Findings
 from fedpac.data.split import POOL_SHARE, TEST_SHARE
+from fedpac.planning.families import strength_of, with_strength
 from fedpac.planning.goal import Goal, tightest_utility_cap
-from fedpac.planning.noise import AIM, gaussian_of, with_multiplier
-from fedpac.sections import MapPoint, UtilityLoss
+from fedpac.planning.noise import AIM
+from fedpac.protections.distort import Distort
+from fedpac.sections import UtilityLoss
+from fedpac.sections.search import EncryptionOutlook, MapPoint
 from fedpac.training.federation import Setting
 
 Retest: TypeAlias = Callable[[Setting], UtilityLoss]
@@ -58,11 +61,12 @@ def _reachable_caps(
     setting, caps = findings.setting, goal.caps
     most = max(point.samples for point in points)
     offered: list[float] = []
-    for point in sorted(points, key=lambda point: -point.multiplier):
-        allowed = goal.least_multiplier <= point.multiplier <= gaussian_of(setting).multiplier
+    for point in sorted(points, key=lambda point: -point.strength):
+        tried = with_strength(setting.with_client(samples=most), point.strength)
+        allowed = point.strength <= strength_of(setting) and goal.meets_epsilon(tried)
         if not allowed or point.samples != most or point.leakage is None or len(offered) == 2:
             continue
-        loss = retest(with_multiplier(setting.with_client(samples=most), point.multiplier))
+        loss = retest(tried)
         utility = _HEADROOM * max(loss.upper, point.utility_upper)
         # A model that only just beats the constant guess will not do so in the next search.
         if not loss.beats_constant or utility > loss.constant_error - loss.reference_error:
@@ -84,9 +88,9 @@ def _more_records(bench: Bench, goal: Goal, findings: Findings, points: Sequence
     test_records = goal.test_records
     while test_records < _MOST_TEST_RECORDS and tightest_utility_cap(bench, test_records) > cap / 2:
         test_records = math.ceil(1.5 * test_records)
-    # The noise in the model goes as multiplier / m, so a good point on the map tells the m for this noise.
-    good = [point.samples / point.multiplier for point in points if point.utility_loss <= cap / 3]
-    samples = min(good) * gaussian_of(setting).multiplier if good else 0.0
+    # The noise in the model goes as strength / m, so a good point on the map tells the m for this noise.
+    good = [point.samples / point.strength for point in points if point.utility_loss <= cap / 3]
+    samples = min(good) * strength_of(setting) if good else 0.0
     have = len(bench.data.auxiliary) + len(bench.data.pool) + goal.test_records
     total = max(test_records / TEST_SHARE, samples * setting.clients / POOL_SHARE)
     if total > 1.1 * have:
@@ -97,9 +101,37 @@ def _more_records(bench: Bench, goal: Goal, findings: Findings, points: Sequence
         yield "Even little noise loses too much with this recipe. Try more --rounds, more --clients or another --model."
 
 
-def advise(bench: Bench, goal: Goal, findings: Findings, points: Sequence[MapPoint], retest: Retest) -> tuple[str, ...]:
-    advice = [*_failures(goal, findings), *_reachable_caps(bench, goal, findings, points, retest)]
-    advice += _more_records(bench, goal, findings, points)
-    if goal.caps.max_epsilon and gaussian_of(findings.setting).multiplier == goal.least_multiplier:
-        advice.append(f"The epsilon cap of {goal.caps.max_epsilon:g} sets the noise. A larger one would allow less.")
-    return tuple(advice)
+def _other_protections(goal: Goal, findings: Findings, outlook: EncryptionOutlook) -> Iterator[str]:
+    setting, cap = findings.setting, goal.caps.max_epsilon
+    protection, leaks = setting.client.protection, findings.leakage.upper > goal.caps.max_leakage
+    if not goal.meets_epsilon(setting):
+        yield f"The epsilon cap failed: {protection.spec} does not guarantee {cap:g}. Search gaussian or laplace."
+    elif (
+        cap
+        and goal.family.searches_noise
+        and not goal.meets_epsilon(with_strength(setting, 0.9 * strength_of(setting)))
+    ):
+        yield f"The epsilon cap of {cap:g} sets the noise. A larger one would allow less."
+    if leaks and protection.is_encrypted and not protection.adds_noise:
+        yield (
+            "Encryption hides the uploads from the server, but every site holds the key and can rebuild records from "
+            "the sum. Search gaussian+encrypt, or use --attacker server if the sites trust each other."
+        )
+    elif leaks and not protection.adds_noise:
+        yield f"{goal.family.name} adds no noise, and is never certified alone. Search gaussian."
+    elif leaks and protection.find(Distort) and not protection.record_clip:
+        yield "A distortion of fixed norm tells an informed attacker much, however large it is. Search gaussian."
+    if outlook.samples and not protection.is_encrypted:
+        yield f"About {outlook.samples:,} records per client may do with --protections {goal.family.name}+encrypt."
+
+
+def advise(
+    bench: Bench, goal: Goal, findings: Findings, points: Sequence[MapPoint], outlook: EncryptionOutlook, retest: Retest
+) -> tuple[str, ...]:
+    advice = [*_failures(goal, findings)]
+    if points:
+        advice += [
+            *_reachable_caps(bench, goal, findings, points, retest),
+            *_more_records(bench, goal, findings, points),
+        ]
+    return (*advice, *_other_protections(goal, findings, outlook))

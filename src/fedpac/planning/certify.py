@@ -9,7 +9,7 @@ from fedpac.data.split import Records
 from fedpac.errors import DivergedError
 from fedpac.planning.goal import Goal
 from fedpac.planning.pilot import Proposal
-from fedpac.sections import Candidate, Outcome
+from fedpac.sections.search import Candidate, Outcome
 from fedpac.seeds import Seed
 from fedpac.stats.sequence import fixed_sequence
 from fedpac.training.federation import Setting
@@ -21,6 +21,7 @@ class Certificate:
     """The evidence on the smallest candidate that passed, or on the safest one if none did."""
 
     passed: bool
+    setting: Setting
     evidence: list[Evidence]
     comparison: Comparison
     candidates: tuple[Candidate, ...]
@@ -51,16 +52,21 @@ def certify(
         if not comparisons[setting].summary().meets(caps.max_utility_loss):
             return "failed utility"
         try:
-            return "passed" if all(each.holds(caps.max_leakage) for each in attack(setting)) else "failed leakage"
+            if not all(each.holds(caps.max_leakage) for each in attack(setting)):
+                return "failed leakage"
         except DivergedError:
             return "failed utility"
+        return "passed" if goal.meets_epsilon(setting) else "failed epsilon"
 
     passed = fixed_sequence(proposal.ladder, lambda each: outcomes.setdefault(each, outcome(each)) == "passed")
     reported = passed[-1] if passed else proposal.ladder[0]
     candidates = tuple(
         Candidate(
-            samples=each.client.samples, learning_rate=each.learning_rate, outcome=outcomes.get(each, "not reached")
+            samples=each.client.samples,
+            protection=each.client.protection.spec,
+            learning_rate=each.learning_rate,
+            outcome=outcomes.get(each, "not reached"),
         )
         for each in proposal.ladder
     )
-    return Certificate(bool(passed), attack(reported), comparisons[reported], candidates)
+    return Certificate(bool(passed), reported, attack(reported), comparisons[reported], candidates)

@@ -7,9 +7,13 @@ import numpy as np
 
 from fedpac.auditing.bench import Bench
 from fedpac.auditing.utility import loss_bounds
+from fedpac.planning.families import LARGEST_STRENGTH, Family, exposure, strength_of, with_strength
+from fedpac.protections.accounting import least_multiplier
+from fedpac.rounding import two_digits
 from fedpac.sections import Attacker, Caps
 from fedpac.stats import betting
 from fedpac.training.evaluation import constant_mistakes, error_rates
+from fedpac.training.federation import Setting
 from fedpac.training.reference import Reference
 
 _LOOSEST_DEFAULT_CAP = 0.1
@@ -21,10 +25,31 @@ MOST_TRIALS = 2000
 class Goal:
     caps: Caps
     attackers: tuple[Attacker, ...]
-    least_multiplier: float  # What the epsilon cap demands.
+    family: Family
+    delta: float
     trials: int | None  # None: set from the margin.
     tune_rate: bool
     test_records: int  # Their number is all that the pilot may know of them.
+
+    def meets_epsilon(self, setting: Setting) -> bool:
+        return self.caps.max_epsilon is None or self.caps.allows(setting.privacy(self.delta).record_epsilon)
+
+    def within_epsilon(self, setting: Setting) -> Setting:
+        """Raise the noise to what the epsilon cap demands, where noise can meet it."""
+        cap = self.caps.max_epsilon
+        if cap is None or "multiplier" not in self.family.open or self.meets_epsilon(setting):
+            return setting
+        least = least_multiplier(
+            lambda tried: with_strength(setting, tried).privacy(self.delta).record_epsilon, cap, LARGEST_STRENGTH
+        )
+        return with_strength(setting, least or LARGEST_STRENGTH)
+
+    def resized(self, setting: Setting, samples: int) -> Setting:
+        """Another count, with the noise that leaves a record as exposed as it was."""
+        other = setting.with_client(samples=samples)
+        if not self.family.searches_noise or math.isclose(change := exposure(other) / exposure(setting), 1):
+            return other
+        return self.within_epsilon(with_strength(other, two_digits(strength_of(setting) * change)))
 
 
 def default_utility_cap(bench: Bench, reference: Reference) -> float:

@@ -8,33 +8,25 @@ from functools import cache, partial
 from fedpac.attacks.suite import Suite
 from fedpac.auditing.bench import Bench
 from fedpac.auditing.selection import contenders, pilot_trials
+from fedpac.auditing.staging import is_factored
 from fedpac.auditing.trials import Trials, run_trials
+from fedpac.planning.families import LARGEST_STRENGTH, strength_of, with_strength
 from fedpac.planning.goal import MOST_TRIALS, Goal
-from fedpac.protections.gaussian import Gaussian
 from fedpac.rounding import round_up
 from fedpac.seeds import Seed
 from fedpac.training.federation import Setting
 
 AIM = 0.8  # The share of the cap that the mean leakage should come to.
 _AIM_OVER_FLOOR = 0.7  # The share of the way from the server's floor to the cap, where that is more.
-_MULTIPLIER_RANGE = (0.1, 1000.0)
+_REACH = 25  # The most that one search lowers the noise by.
 _CLOSE_ENOUGH = (0.93, 1.03)
+_NEARLY = 1.15
 _LARGEST_STEP = 4.0
 _MOST_STEPS = 6
 _SPARE_TRIALS = 5  # The pilot's margin is itself an estimate, and trials that are not needed are not run.
 _FEWEST_TRIALS = 32
 _FIRST_LOOK = 24
-
-
-def gaussian_of(setting: Setting) -> Gaussian:
-    protection = setting.client.protection
-    if not isinstance(protection, Gaussian):
-        raise TypeError(f"The planner searches Gaussian noise, not {protection.spec}.")
-    return protection
-
-
-def with_multiplier(setting: Setting, multiplier: float) -> Setting:
-    return setting.with_client(protection=Gaussian(gaussian_of(setting).clip, multiplier))
+_COSTLY_SHARE = 1 / 3  # Of the usual pilot trials, where the observation must be written out.
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,15 +37,18 @@ class Probe:
     setting: Setting
     usual_trials: int
 
-    def run(self, bench: Bench, multiplier: float, seed: Seed) -> Trials:
-        count = pilot_trials(self.suite.attacker, self.setting, self.usual_trials)
-        return run_trials(bench, with_multiplier(self.setting, multiplier), self.suite, seed, range(count))
+    def run(self, bench: Bench, seed: Seed) -> Trials:
+        is_cheap = self.suite.attacker == "server" or is_factored(self.setting)
+        usual = self.usual_trials if is_cheap else math.ceil(_COSTLY_SHARE * self.usual_trials)
+        return run_trials(
+            bench, self.setting, self.suite, seed, range(pilot_trials(self.suite.attacker, self.setting, usual))
+        )
 
     def focused(self, bench: Bench, seed: Seed) -> "Probe":
         """Leave out the classes that a first look shows to be far from the worst, which saves most of the time."""
         if self.suite.attacker == "server":
             return self
-        look = replace(self, usual_trials=_FIRST_LOOK).run(bench, gaussian_of(self.setting).multiplier, seed)
+        look = replace(self, usual_trials=_FIRST_LOOK).run(bench, seed)
         return replace(self, suite=replace(self.suite, classes=contenders(look)))
 
 
@@ -66,35 +61,48 @@ def _pressure(trials: Trials, cap: float) -> float:
 
 
 def _solve(run: Callable[[float], Trials], cap: float, start: float, least: float) -> float:
-    """A secant search on log scales. Return the least multiplier tried whose pressure is low enough."""
+    """A secant search on log scales. Return the least strength tried whose pressure is low enough.
+
+    Where none is, more noise may not have helped, so return the least that did nearly as well as any.
+    """
     seen: dict[float, float] = {}
-    multiplier, slope, most = max(start, least), 0.8, max(_MULTIPLIER_RANGE[1], least)
-    while multiplier not in seen and len(seen) < _MOST_STEPS:
-        seen[multiplier] = _pressure(run(multiplier), cap)
-        if _CLOSE_ENOUGH[0] <= seen[multiplier] <= _CLOSE_ENOUGH[1]:
+    strength, slope, most = max(start, least), 0.8, LARGEST_STRENGTH
+    while strength not in seen and len(seen) < _MOST_STEPS:
+        seen[strength] = _pressure(run(strength), cap)
+        if _CLOSE_ENOUGH[0] <= seen[strength] <= _CLOSE_ENOUGH[1]:
             break
         if len(seen) > 1:
             (before, was), (now, found) = list(seen.items())[-2:]
             slope = min(max(-math.log(found / was) / math.log(now / before), 0.2), 3.0)
         reach = math.log(_LARGEST_STEP)
-        step = math.exp(min(max(math.log(seen[multiplier] / 0.99) / slope, -reach), reach))
-        multiplier = min(max(round_up(multiplier * step), least), most)
-    return min((tried for tried in seen if seen[tried] <= _CLOSE_ENOUGH[1]), default=max(seen))
+        step = math.exp(min(max(math.log(seen[strength] / 0.99) / slope, -reach), reach))
+        strength = min(max(round_up(strength * step), least), most)
+    enough = _CLOSE_ENOUGH[1] if min(seen.values()) <= _CLOSE_ENOUGH[1] else _NEARLY * min(seen.values())
+    return min(tried for tried in seen if seen[tried] <= enough)
 
 
-def calibrate(bench: Bench, goal: Goal, probes: Sequence[Probe], seed: Seed) -> tuple[float, list[Trials]]:
-    """The multiplier at which every probe meets its aim, and each probe's trials at its own one.
+def calibrate(
+    bench: Bench, goal: Goal, setting: Setting, probes: Sequence[Probe], seed: Seed
+) -> tuple[Setting, list[Trials]]:
+    """The setting with the noise at which every probe meets its aim, and each probe's trials at its own noise.
 
     The last probe searches freely. The others only raise its answer, which they seldom need to.
     """
-    multiplier = gaussian_of(probes[0].setting).multiplier
-    least = max(goal.least_multiplier, _MULTIPLIER_RANGE[0])
+    if not goal.family.searches_noise:
+        return setting, [probe.run(bench, seed) for probe in probes]
+
+    def run(probe: Probe, strength: float) -> Trials:
+        resized = goal.resized(with_strength(setting, strength), probe.setting.client.samples)
+        return replace(probe, setting=replace(resized, learning_rate=probe.setting.learning_rate)).run(bench, seed)
+
+    strength = strength_of(setting)
+    least = strength_of(goal.within_epsilon(with_strength(setting, round_up(strength / _REACH))))
     pilots: list[Trials] = []
     for probe in reversed(probes):
-        run = cache(partial(probe.run, bench, seed=seed))
-        multiplier = least = _solve(run, goal.caps.max_leakage, multiplier, least)
-        pilots.insert(0, run(multiplier))
-    return multiplier, pilots
+        tried = cache(partial(run, probe))
+        strength = least = _solve(tried, goal.caps.max_leakage, strength, least)
+        pilots.insert(0, tried(strength))
+    return with_strength(setting, strength), pilots
 
 
 def trials_needed(suite: Suite, pilot: Trials, cap: float, alpha: float) -> int:

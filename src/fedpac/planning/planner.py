@@ -1,54 +1,118 @@
-"""The whole search: pilot, certificate, control, map and advice."""
+"""The whole search: a pilot and a certificate for each family, then the map and the advice for the best."""
 
-from dataclasses import dataclass
-from typing import Literal
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from fedpac.auditing.bench import Bench
-from fedpac.auditing.findings import Findings, conclude
+from fedpac.auditing.findings import Findings, attacked, can_vouch, conclude
 from fedpac.auditing.utility import compare
 from fedpac.data.split import Records
 from fedpac.planning.advice import advise
 from fedpac.planning.certify import certify
+from fedpac.planning.families import Family
 from fedpac.planning.goal import Goal, warn_of_limits
+from fedpac.planning.outlook import estimate_outlook, outlook_of
 from fedpac.planning.pilot import run_pilot
 from fedpac.planning.samples import Forecaster
 from fedpac.planning.survey import survey
-from fedpac.sections import Candidate, MapPoint, UtilityLoss
+from fedpac.sections import UtilityLoss
+from fedpac.sections.search import Candidate, EncryptionOutlook, MapPoint, PlanStatus
 from fedpac.seeds import Seed
 from fedpac.training.federation import Setting
 from fedpac.training.reference import Reference
 
-_BLIND_SPOT = "The attacks are weak even without protection, so they cannot vouch for it. "
+_WEAK_ATTACKS = "the attacks are weak even without protection, so they cannot vouch for it"
+_NO_NOISE = "it adds no noise, so a guess at a record can be checked exactly, and a failed attack proves nothing"
+
+
+@dataclass(frozen=True, eq=False)
+class Searched:
+    """One family."""
+
+    goal: Goal
+    forecast: Forecaster
+    status: PlanStatus
+    reason: str | None
+    findings: Findings
+    candidates: tuple[Candidate, ...]
+    seconds: float
+
+    @property
+    def rank(self) -> tuple[bool, bool, float]:
+        """The fewest records among those certified, or else the nearest miss of a family that could be."""
+        findings, caps = self.findings, self.goal.caps
+        miss = max(findings.leakage.upper / caps.max_leakage, findings.utility_loss.upper / caps.max_utility_loss)
+        if self.status == "certified":
+            return False, False, findings.setting.client.samples
+        return True, not _could_pass(self.goal), miss
 
 
 @dataclass(frozen=True, eq=False)
 class Planned:
-    status: Literal["certified", "not_certified", "inconclusive"]
-    findings: Findings
-    candidates: tuple[Candidate, ...]
+    best: Searched
+    families: tuple[Searched, ...]
+    family_alpha: float
     map: tuple[MapPoint, ...]
+    encryption: EncryptionOutlook
     advice: tuple[str, ...]
 
 
-def find_plan(
-    bench: Bench, goal: Goal, recipe: Setting, reference: Reference, test: Records, seed: Seed, pictures: bool
-) -> Planned:
-    """`recipe` gives the model, the clients, the rounds and any fixed rate. The rest is searched."""
-    warn_of_limits(bench, goal)
-    forecast = Forecaster(bench, goal, reference, seed.child("pilot", "utility"))
+def _could_pass(goal: Goal) -> bool:
+    return can_vouch(goal.family.template, goal.attackers)
+
+
+def _search(bench: Bench, goal: Goal, recipe: Setting, reference: Reference, test: Records, seed: Seed) -> Searched:
+    started, forecast = time.perf_counter(), Forecaster(bench, goal, reference, seed.child("pilot", "utility"))
     proposal = run_pilot(bench, goal, recipe, forecast, seed.child("pilot"))
     certificate = certify(bench, goal, proposal, reference, test, seed.child("certificate"))
-    findings = conclude(certificate.evidence, certificate.comparison, seed, pictures)
-    points = survey(certificate.evidence, findings, forecast, seed.child("map"))
-    control = findings.leakage.control
-    if not control.passed:
-        cure = "Try another --model." if "informed" in goal.attackers else "Use --attacker both."
-        return Planned("inconclusive", findings, certificate.candidates, points, (_BLIND_SPOT + cure,))
-    if certificate.passed:
-        return Planned("certified", findings, certificate.candidates, points, ())
+    findings = conclude(bench, certificate.setting, certificate.evidence, certificate.comparison, seed)
+    status: PlanStatus = "certified"
+    reason: str | None = None
+    if not findings.leakage.control.passed:
+        status, reason = "inconclusive", _WEAK_ATTACKS
+    elif not certificate.passed:
+        status, reason = "not_certified", f"it {certificate.candidates[0].outcome.replace(' ', ' the ')} cap"
+    elif not _could_pass(goal):
+        status, reason = "inconclusive", _NO_NOISE
+    return Searched(goal, forecast, status, reason, findings, certificate.candidates, time.perf_counter() - started)
+
+
+def find_plan(
+    bench: Bench,
+    goal: Goal,
+    families: Sequence[Family],
+    recipe: Setting,
+    reference: Reference,
+    test: Records,
+    seed: Seed,
+) -> Planned:
+    """`recipe` gives the model, the clients, the schedule and any fixed rate. The rest is searched.
+
+    The families that could be certified share α evenly, so their tests may share seeds and test records.
+    """
+    goals = [replace(goal, family=each, attackers=attacked(goal.attackers, each.template)) for each in families]
+    bench = replace(bench, alpha=bench.alpha / max(sum(map(_could_pass, goals)), 1))
+    warn_of_limits(bench, goal)
+    searched = tuple(_search(bench, each, recipe, reference, test, seed) for each in goals)
+    best = min(searched, key=lambda each: each.rank)
+    findings, forecast = best.findings, best.forecast
+    points = survey(bench, best.goal, findings, forecast, seed.child("map"))
+    encrypted = [each for each in searched if each.findings.setting.client.protection.is_encrypted]
+    if measured := [each.findings.setting for each in encrypted if each.status == "certified"]:
+        outlook = outlook_of(min(measured, key=lambda each: each.client.samples), is_enough=True)
+    else:
+        outlook = estimate_outlook(findings.setting, best.goal, forecast)
 
     def retest(setting: Setting) -> UtilityLoss:
         return compare(bench, forecast.tuned(setting), reference, test, seed.child("advice")).summary()
 
-    advice = advise(bench, goal, findings, points, retest)
-    return Planned("not_certified", findings, certificate.candidates, points, advice)
+    advice: tuple[str, ...] = ()
+    if best.status == "not_certified":
+        advice = advise(bench, best.goal, findings, points, outlook, retest)
+    elif best.reason == _WEAK_ATTACKS:
+        cure = "Use --attacker both." if best.goal.attackers == ("server",) else "Try another --model."
+        advice = (f"{_WEAK_ATTACKS.capitalize()}. {cure}",)
+    elif best.reason:
+        advice = (f"{best.goal.family.name} is never certified: {best.reason}. Put gaussian+ before it.",)
+    return Planned(best, searched, bench.alpha, points, outlook, advice)

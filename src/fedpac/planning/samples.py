@@ -73,16 +73,17 @@ class Forecaster:
         """The fewest records whose forecast is at most `offset` standard errors over the cap, or else all."""
         most = self.most_samples(setting)
         steps = range(math.ceil(math.log(most) / math.log(_COUNT_STEP)))
-        counts = sorted({min(round(two_digits(_COUNT_STEP**step)), most) for step in steps} - {most})
+        least = setting.client.schedule.batch_size or 1
+        counts = sorted({min(max(round(two_digits(_COUNT_STEP**step)), least), most) for step in steps} - {most})
 
         def is_enough(samples: int) -> bool:
-            forecast = self(setting.with_client(samples=samples), runs)
+            forecast = self(self._goal.resized(setting, samples), runs)
             # The model must also beat the constant guess, which a loose cap does not ask for.
             lead = forecast.loss.constant_error - forecast.loss.reference_error
             cap = min(self._goal.caps.max_utility_loss, lead)
             return forecast.loss.meets(cap + offset * forecast.standard_error)
 
-        return setting.with_client(samples=[*counts, most][bisect.bisect_left(counts, True, key=is_enough)])
+        return self._goal.resized(setting, [*counts, most][bisect.bisect_left(counts, True, key=is_enough)])
 
     def rough_count(self, setting: Setting) -> Setting:
         """About the m that this protection needs, with a rate that suits it."""
@@ -95,6 +96,7 @@ class Forecaster:
         # If the first fails, nothing is certified. So it keeps its distance even where the forecast is steep.
         counts = [min(max(sure, round(two_digits(_LEAD * likely + 1))), self.most_samples(setting))]
         for count in np.geomspace(likely, bold, _LATER_RUNGS):
-            if _LEAST_GAP * round(two_digits(count)) <= counts[-1]:
-                counts.append(round(two_digits(count)))
-        return [setting.with_client(samples=count) for count in counts]
+            rounded = max(round(two_digits(count)), setting.client.schedule.batch_size or 1)
+            if _LEAST_GAP * rounded <= counts[-1]:
+                counts.append(rounded)
+        return [self._goal.resized(setting, count) for count in counts]

@@ -58,6 +58,10 @@ class Gaussian(Mechanism):
         spread = math.sqrt(schedule.local_steps) / schedule.divisor if self.record_clip else 1
         return self.clip * self.multiplier * spread
 
+    def for_one_record(self) -> "Gaussian":
+        """One record can turn a clipped update around, which moves it by twice the clip."""
+        return self if self.record_clip else replace(self, multiplier=self.multiplier / 2)
+
     def epsilon(self, schedule: Schedule, rounds: int, delta: float) -> float | None:
         if not self.record_clip:
             return accounting.gaussian_epsilon(self.multiplier, rounds, 1.0, delta)

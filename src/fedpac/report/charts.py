@@ -1,10 +1,11 @@
 """The geometry of the report's charts. The templates turn it into HTML and SVG."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fedpac.results.kinds import Measured, Plan
-from fedpac.sections import ClassLeakage, MapPoint, TrialBound, UtilityLoss
+from fedpac.sections import ClassLeakage, TrialBound, UtilityLoss
+from fedpac.sections.search import MapPoint
 
 _HEADROOM = 1.15
 
@@ -36,8 +37,10 @@ def _leakage_bars(result: Measured, bounds: Sequence[tuple[str, TrialBound | Cla
 
 
 def attacker_bars(result: Measured) -> list[Bar]:
-    names = {"server": "Leakage to the server", "informed": "Leakage to an informed attacker, worst class"}
-    return _leakage_bars(result, [(names[name], each) for name, each in result.leakage.attackers.items()])
+    informed = "a site that holds the key" if result.leakage.is_encrypted else "an informed attacker"
+    names = {"server": "Leakage to the server", "informed": f"Leakage to {informed}, worst class"}
+    bars = _leakage_bars(result, [(names[name], each) for name, each in result.leakage.attackers.items()])
+    return [replace(bars[0], count="by assumption"), *bars[1:]] if result.leakage.is_encrypted else bars
 
 
 def class_bars(result: Measured) -> list[Bar]:
@@ -69,6 +72,7 @@ class Cell:
 @dataclass(frozen=True)
 class Heatmap:
     title: str
+    axis: str
     cap: float
     is_bound: bool
     samples: list[int]
@@ -83,18 +87,17 @@ def _shade(value: float | None, cap: float) -> str:
 
 def heatmaps(plan: Plan) -> list[Heatmap]:
     samples = sorted({point.samples for point in plan.map})
-    multipliers = sorted({point.multiplier for point in plan.map}, reverse=True)
-    points = {(point.multiplier, point.samples): point for point in plan.map}
+    strengths = sorted({point.strength for point in plan.map}, reverse=True)
+    axis = "norm of the noise" if plan.protection.startswith("distort") else "noise multiplier"
+    points = {(point.strength, point.samples): point for point in plan.map}
 
     def heatmap(title: str, cap: float, is_bound: bool) -> Heatmap:
         def cell(point: MapPoint | None) -> Cell:
             value = None if point is None else point.utility_upper if is_bound else point.leakage
             return Cell(value, _shade(value, cap), point is not None and point.is_reported)
 
-        rows = [
-            (multiplier, [cell(points.get((multiplier, count))) for count in samples]) for multiplier in multipliers
-        ]
-        return Heatmap(title, cap, is_bound, samples, rows)
+        rows = [(strength, [cell(points.get((strength, count))) for count in samples]) for strength in strengths]
+        return Heatmap(title, axis, cap, is_bound, samples, rows)
 
     return [
         heatmap("Mean leakage", plan.caps.max_leakage, is_bound=False),

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from fedpac.phase_two import LearningCurve, PhaseTwo
+from fedpac.sections.phase_two import LearningCurve, PhaseTwo
 
 _ERROR_TICKS = (0.0, 0.02, 0.05, 0.1, 0.25, 0.5, 0.75, 1.0)
 _MOST_SAMPLE_TICKS = 9

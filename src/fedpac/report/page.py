@@ -5,8 +5,9 @@ from functools import cache
 import jinja2
 
 from fedpac import rounding, sections
-from fedpac.report import charts, pictures
-from fedpac.report.verdict import exposure, guarantee, setting_rows, verdict
+from fedpac.report import charts, comparison, pictures, statements
+from fedpac.report.learning_curves import learning_curves
+from fedpac.report.verdict import disclosure, exposure, guarantee, setting_rows, verdict
 from fedpac.results.kinds import Measured, Result
 
 
@@ -20,7 +21,14 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters.update(estimate=rounding.estimate, bound=rounding.bound, percent=rounding.percent)
-    environment.globals.update(charts=charts, pictures=pictures, sections=sections)
+    environment.globals.update(
+        charts=charts,
+        comparison=comparison,
+        learning_curves=learning_curves,
+        pictures=pictures,
+        sections=sections,
+        statements=statements,
+    )
     return environment
 
 
@@ -33,7 +41,7 @@ def render(result: Result) -> str:
             result=result,
             verdict=verdict(result),
             guarantee=guarantee(result.dp),
-            exposure=exposure(result) if isinstance(result, Measured) else "",
+            exposure=f"{exposure(result)} {disclosure(result)}" if isinstance(result, Measured) else "",
             setting=setting_rows(result),
             galleries=[pictures.gallery(each, result.encoding) for each in examples],
         )

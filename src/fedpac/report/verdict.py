@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from fedpac import rounding
+from fedpac.report import comparison
 from fedpac.results.kinds import Audit, Measured, Plan, Result, TrainingRun
 from fedpac.rounding import per_hundred, percent
 from fedpac.sections import GOOD_RUN_SHARE, Caps, DifferentialPrivacy
@@ -28,13 +29,24 @@ def _sites(result: Result) -> str:
     return f"{result.samples_per_client:,} records at {f'each of {clients} sites' if clients > 1 else 'the one site'}"
 
 
+_NOT_ATTACKED = (
+    "the server sees only ciphertext, and learns nothing as long as it never gets the key. The other sites hold the "
+    "key, and were not attacked: they may rebuild each other's records."
+)
+
+
 def _promise(result: Measured, caps: Caps) -> str:
-    attacks = "the attacks that were run get" if result.leakage.informed else f"{_SERVER_ALONE} gets"
+    leakage = result.leakage
+    utility = (
+        f"least {10 * GOOD_RUN_SHARE:g} in 10 trained models make at most {per_hundred(caps.max_utility_loss)} more "
+        f"errors per 100 cases than unprotected training. This holds with {per_hundred(result.confidence)}% confidence."
+    )
+    if not leakage.trials:
+        return f"With {_sites(result)}, {_NOT_ATTACKED} At {utility}"
+    attacks = "the attacks that were run get" if leakage.informed else f"{_SERVER_ALONE} gets"
     return (
-        f"With {_sites(result)} and the planned noise, {attacks} on average at most "
-        f"{per_hundred(caps.max_leakage)}% closer to a record than a blind guess does, and at least "
-        f"{10 * GOOD_RUN_SHARE:g} in 10 trained models make at most {per_hundred(caps.max_utility_loss)} more errors "
-        f"per 100 cases than unprotected training. This holds with {per_hundred(result.confidence)}% confidence."
+        f"With {_sites(result)} and the planned noise{' and encryption' if leakage.is_encrypted else ''}, {attacks} on "
+        f"average at most {per_hundred(caps.max_leakage)}% closer to a record than a blind guess does, and at {utility}"
     )
 
 
@@ -42,13 +54,18 @@ def _finding(result: Measured) -> str:
     leakage, loss = result.leakage, result.utility_loss
     classes = leakage.informed.by_class if leakage.informed else {}
     missed = ", ".join(repr(name) for name, each in classes.items() if not each.trials)
-    return (
-        f"With {_sites(result)}, {'the strongest attack' if leakage.informed else _SERVER_ALONE} got on average "
-        f"{percent(leakage.mean)} closer to a record than a blind guess does, where 100% is an exact copy. "
-        f"The true figure may be as high as {rounding.percent_bound(leakage.upper)}"
-        f"{f', as no trial held class {missed}' if missed else ''}. "
+    utility = (
         f"The model made {100 * abs(loss.mean):.1f} {'more' if loss.mean >= 0 else 'fewer'} errors per 100 cases "
         "than unprotected training on the whole pool."
+    )
+    if not leakage.trials:
+        return f"With {_sites(result)}, {_NOT_ATTACKED} {utility}"
+    who = "the strongest attack" if leakage.informed else _SERVER_ALONE
+    return (
+        f"With {_sites(result)}, {'a site that holds the key' if leakage.is_encrypted else who} got on average "
+        f"{percent(leakage.mean)} closer to a record than a blind guess does, where 100% is an exact copy. "
+        f"The true figure may be as high as {rounding.percent_bound(leakage.upper)}"
+        f"{f', as no trial held class {missed}' if missed else ''}. {utility}"
     )
 
 
@@ -56,10 +73,10 @@ def _open_questions(result: Measured, caps: Caps) -> str:
     unmet = {
         "leakage": result.leakage.upper > caps.max_leakage,
         "utility": not result.utility_loss.meets(caps.max_utility_loss),
-        "epsilon": not caps.allows(result.dp.epsilon),
+        "epsilon": not caps.allows(result.dp.record_epsilon),
     }
     names = [name for name, is_unmet in unmet.items() if is_unmet]
-    return f"{' and '.join(names)} cap{'s' if len(names) > 1 else ''}"
+    return f"{' and '.join(names) or 'leakage'} cap{'s' if len(names) > 1 else ''}"
 
 
 def _failed_control(result: Measured) -> Verdict:
@@ -75,14 +92,22 @@ def _failed_control(result: Measured) -> Verdict:
 def _of_plan(plan: Plan) -> Verdict:
     if plan.status == "certified":
         return Verdict("Certified", "good", _promise(plan, plan.caps))
-    if plan.status == "inconclusive":
+    if not plan.leakage.control.passed:
         return _failed_control(plan)
+    if plan.status == "inconclusive":
+        return Verdict(
+            "Inconclusive",
+            "bad",
+            f"{plan.protection} adds no noise, so that the attacks stayed under the cap is no evidence of privacy. "
+            "Do not treat this setting as safe.",
+        )
     return Verdict(
         "Not certified",
         "bad",
         f"No setting was shown to keep leakage under {per_hundred(plan.caps.max_leakage)}% while costing at most "
-        f"{per_hundred(plan.caps.max_utility_loss)} more errors per 100 cases. That does not make it impossible. "
-        "The figures below are those of the most promising setting, which is not a plan to run.",
+        f"{per_hundred(plan.caps.max_utility_loss)} more errors per 100 cases"
+        f"{f', with epsilon at most {cap:g}' if (cap := plan.caps.max_epsilon) else ''}. That does not make it "
+        "impossible. The figures below are those of the most promising setting, which is not a plan to run.",
     )
 
 
@@ -103,7 +128,7 @@ def _of_audit(audit: Audit) -> Verdict:
 
 def _of_training(run: TrainingRun) -> Verdict:
     return Verdict(
-        "Trained, not attacked",
+        "Trained, not audited",
         "neutral",
         f"With {_sites(run)}, one simulated run reached a test {run.metric.replace('-', ' ')} of "
         f"{percent(run.test_error)}. Always guessing the commonest class has {percent(run.constant_error)}.",
@@ -122,23 +147,36 @@ def verdict(result: Result) -> Verdict:
 
 def exposure(result: Measured) -> str:
     """A mean can hide single records, so their share stands beside it."""
+    if not result.leakage.trials:
+        return ""
     name, worst = max(result.leakage.attackers.items(), key=lambda item: item[1].exposed)
     records = "records in the worst class" if name == "informed" else "records"
     return f"Behind the average, {percent(worst.exposed)} of {records} were rebuilt with under half their blind error."
 
 
+def disclosure(result: Measured) -> str:
+    found = result.disclosure
+    return (
+        f"An informed attacker told who took part in "
+        f"{percent((1 + found.membership_advantage) / 2)} of cases, where a coin gets 50%, and named "
+        f"{percent(found.label_accuracy)} of the labels, where guessing gets {percent(found.label_baseline)}."
+    )
+
+
 def guarantee(dp: DifferentialPrivacy) -> str:
     """Differential privacy stands beside the measured leakage, and is never mixed with it."""
-    if dp.epsilon is None:
+    if dp.epsilon is None or dp.record_epsilon is None:
         return "There is no differential privacy guarantee: nothing limits what a stronger attacker could learn."
     sentence = (
-        f"Against every possible attacker, one {dp.unit} has differential privacy with "
-        f"epsilon {rounding.epsilon(dp.epsilon)} (delta {rounding.odds(dp.delta)})."
+        f"Against every possible attacker, one record has differential privacy with "
+        f"epsilon {rounding.epsilon(dp.record_epsilon)} (delta {rounding.odds(dp.delta)})."
     )
-    if dp.epsilon > _EMPTY_EPSILON:
+    if dp.record_epsilon > _EMPTY_EPSILON:
         sentence += " An epsilon this large guarantees next to nothing."
-    elif dp.epsilon > _WEAK_EPSILON:
+    elif dp.record_epsilon > _WEAK_EPSILON:
         sentence += " An epsilon this large does not hide who took part, or their labels."
+    if dp.unit == "client":
+        sentence += f" For a site's whole update against an empty one, epsilon is {rounding.epsilon(dp.epsilon)}."
     return sentence
 
 
@@ -148,8 +186,10 @@ def setting_rows(result: Result) -> list[tuple[str, str]]:
     rows = [("records per client", f"{samples:,}"), ("protection", result.protection)]
     if result.dp.noise_deviation:
         rows.append(("noise", f"deviation {result.dp.noise_deviation:.3g} on each uploaded value"))
-    recipe = f"{training.clients} clients, {training.rounds} rounds, learning rate {training.learning_rate:g}"
-    return [*rows, ("training", f"{training.model}, {recipe}")]
+    steps = f" of {training.local_steps} steps" if training.local_steps > 1 else ""
+    batches = f", batches of about {training.batch_size}" if training.batch_size else ""
+    recipe = f"{training.clients} clients, {training.rounds} rounds{steps}{batches}"
+    return [*rows, ("training", f"{training.model}, {recipe}, learning rate {training.learning_rate:g}")]
 
 
 def _figure_rows(result: Measured) -> list[tuple[str, str]]:
@@ -160,20 +200,27 @@ def _figure_rows(result: Measured) -> list[tuple[str, str]]:
     caps, loss, rows = result.caps, result.utility_loss, []
     for name, each in result.leakage.attackers.items():
         extra = f"{each.trials} trials{', worst class' if name == 'informed' else ''}"
-        rows.append((f"leakage, {name}", figure(each.mean, each.upper, caps.max_leakage if caps else None, extra)))
+        found = figure(each.mean, each.upper, caps.max_leakage if caps else None, extra)
+        rows.append((f"leakage, {name}", found if each.trials else "0 by assumption: it never gets the key"))
     cap = caps.max_utility_loss if caps else None
-    return [*rows, ("utility loss", figure(loss.mean, loss.upper, cap, f"{loss.runs} runs"))]
+    rows.append(("utility loss", figure(loss.mean, loss.upper, cap, f"{loss.runs} runs")))
+    if isinstance(result, Audit) and (phase := result.phase_two):
+        count = phase.cost or f"more than {phase.reconstructions}"
+        rows.append(("phase 2", f"{count} reconstructions teach a classifier to {percent(phase.target_error)} error"))
+    return rows
 
 
 def as_text(result: Result) -> str:
     said = verdict(result)
     rows = setting_rows(result) + (_figure_rows(result) if isinstance(result, Measured) else [])
-    limits = f"{exposure(result)} {_limits(result)}" if isinstance(result, Measured) else result.assumptions[0]
+    limits = _limits(result) if isinstance(result, Measured) else result.assumptions[0]
     blocks = [
         textwrap.fill(f"{said.title}. {said.sentence}", _WIDTH),
         "\n".join(f"  {name:<20}{value}" for name, value in rows),
         textwrap.fill(f"{guarantee(result.dp)} {limits}", _WIDTH),
     ]
+    if isinstance(result, Plan) and len(result.families) > 1:
+        blocks.insert(2, comparison.as_table(result))
     wrap = textwrap.TextWrapper(_WIDTH, "- ", "  ", break_on_hyphens=False)
     if lines := result.notices + (result.advice if isinstance(result, Plan) else ()):
         blocks.append("\n".join(wrap.fill(line) for line in lines))
@@ -182,7 +229,8 @@ def as_text(result: Result) -> str:
 
 def _limits(result: Measured) -> str:
     who = "these attackers" if result.leakage.informed else "the server alone"
-    return (
+    covers = (
         f"The leakage figure covers the rebuilding of features by {who}, on this data and recipe. "
         "It does not cover labels or membership, and a stronger attacker may do better."
     )
+    return " ".join(filter(None, [exposure(result), covers, disclosure(result)]))

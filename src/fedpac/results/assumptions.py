@@ -1,49 +1,91 @@
 """What a verdict rests on and leaves out, in sentences that every result carries."""
 
-from fedpac.sections import GOOD_RUN_SHARE, Leakage, Scope
+from collections.abc import Iterator
+
+from fedpac.protections.own import Own
+from fedpac.sections import GOOD_RUN_SHARE, DifferentialPrivacy, Leakage, Scope
+from fedpac.training.federation import Setting
+from fedpac.training.transcript import unknown_peers
 
 _SERVER = (
     "The server follows the protocol. It sees every upload, and knows the model, the protection and the labels. "
     "A server that tampers with the model is not covered."
 )
+_ENCRYPTED = (
+    "The server sees only ciphertext, so its leakage is zero by assumption: it follows the protocol, never gets the "
+    "key, and never sees the model. Every site holds that key, and can read any single upload that reaches it."
+)
 _EPSILON = (
-    "Epsilon holds against every attacker, for zeroing one record. It covers the training run, not the planning "
+    "Epsilon holds against every attacker, for zeroing one {unit}. It covers the training run, not the planning "
     "or the stored encoding, and a person with several records is protected less."
 )
 
 
-def for_measurement(leakage: Leakage, scope: Scope, has_epsilon: bool, is_plan: bool) -> tuple[str, ...]:
+def _of_epsilon(setting: Setting, dp: DifferentialPrivacy) -> Iterator[str]:
+    if dp.epsilon is None:
+        return
+    yield _EPSILON.format(unit="record" if dp.unit == "record" else "site's whole update")
+    if dp.unit == "record" and setting.client.schedule.sampling_rate < 1:
+        yield "Epsilon counts on Poisson minibatches that stay as secret as the noise."
+
+
+def _of_attackers(setting: Setting, leakage: Leakage) -> Iterator[str]:
+    """The warnings that come first."""
+    protection = setting.client.protection
+    if not leakage.informed:
+        if protection.is_encrypted:
+            yield "No attack was run. A site, which holds the key and sees the sum, may rebuild other sites' records."
+        else:
+            yield "Only the server's attack was run. One who knows the other records may rebuild far more."
+    if protection.find(Own):
+        yield "The attacks know your own protection only by its likelihood. One who can undo more will rebuild more."
+    elif not protection.adds_noise and protection.mechanisms and not protection.is_encrypted:
+        yield "Sparsity and rounding save bytes, and are not privacy: with no noise, a guess can be checked exactly."
+
+
+def for_measurement(
+    setting: Setting, leakage: Leakage, scope: Scope, dp: DifferentialPrivacy, is_plan: bool
+) -> tuple[str, ...]:
+    protection = setting.client.protection
     sentences = [
+        *_of_attackers(setting, leakage),
         "The leakage bound covers the rebuilding of a record's features. It does not cover its label, or whether "
         "a person took part: both come far more easily.",
         "Leakage is an average. Single records, or single columns, can come out much better than it suggests.",
         f"It holds for the attacks that were run, with their budget and {scope.auxiliary_records:,} auxiliary "
         "records. A stronger attacker may do better.",
-        _SERVER,
-        f"The figures hold for clients drawn at random from these {scope.pool_records:,} pool records, and for "
-        "exactly this model, rounds, learning rate, protection and number of records.",
-        f"The utility bound holds for at least {GOOD_RUN_SHARE:.0%} of runs, on records like the "
-        f"{scope.test_records:,} test records.",
+        _ENCRYPTED if protection.is_encrypted else _SERVER,
     ]
-    if not leakage.informed:
-        sentences.insert(0, "Only the server's attack was run. One who knows the other records may rebuild far more.")
+    if protection.is_encrypted and leakage.informed:
+        sentences.append("The informed attacker is one of the sites. It sees the sum, and knows every other record.")
+        if unknown_peers(setting) and protection.adds_noise:
+            sentences.append(
+                f"The figures count on the noise of all {setting.clients} sites. They do not hold if one drops out, "
+                "adds less noise, or shares its noise with another."
+            )
     if not leakage.server:
         sentences.append("Only the informed attacker was run. It knows all that the server does, and more.")
-    if has_epsilon:
-        sentences.append(_EPSILON)
+    sentences += [
+        f"The figures hold for clients drawn at random from these {scope.pool_records:,} pool records, and for "
+        "exactly this model, rounds, steps, learning rate, protection and number of records.",
+        f"The utility bound holds for at least {GOOD_RUN_SHARE:.0%} of runs, on records like the "
+        f"{scope.test_records:,} test records.",
+        *_of_epsilon(setting, dp),
+    ]
     if is_plan:
         sentences.append("Planning again on the same test records adds to the chance of a wrong certificate.")
     return tuple(sentences)
 
 
-def for_training(has_epsilon: bool) -> tuple[str, ...]:
+def for_training(setting: Setting, dp: DifferentialPrivacy) -> tuple[str, ...]:
     sentences = [
-        "No attack was run, so this says nothing about leakage.",
-        "The test error is that of one run.",
+        "This run was not audited, so it gives no bound on leakage.",
+        "The test error and the paper's measures are those of one run.",
+        *([_ENCRYPTED] if setting.client.protection.is_encrypted else []),
+        *_of_epsilon(setting, dp),
     ]
-    if has_epsilon:
-        sentences += [
-            _EPSILON,
-            "This is a simulation, and its noise comes from the seed. The saved model has no privacy guarantee.",
-        ]
+    if dp.epsilon is not None:
+        sentences.append(
+            "This is a simulation, and its noise comes from the seed. The saved model has no privacy guarantee."
+        )
     return tuple(sentences)

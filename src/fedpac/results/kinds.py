@@ -13,13 +13,11 @@ from fedpac.examples import Examples
 from fedpac.files import write_together
 from fedpac.results.storage import read_result
 from fedpac.sections import (
-    Candidate,
     Cap,
     Caps,
     Cost,
     DifferentialPrivacy,
     Leakage,
-    MapPoint,
     Metric,
     Scope,
     Section,
@@ -29,6 +27,10 @@ from fedpac.sections import (
     Training,
     UtilityLoss,
 )
+from fedpac.sections.paper import Constants, Disclosure, Paper
+from fedpac.sections.phase_two import PhaseTwo
+from fedpac.sections.search import Candidate, EncryptionOutlook, FamilyResult, MapPoint, PlanStatus
+from fedpac.theory.evaluation import Evaluation
 
 
 class Result(Section):
@@ -39,6 +41,7 @@ class Result(Section):
     protection: str
     training: Training
     dp: DifferentialPrivacy
+    paper: Paper
     cost: Cost
     assumptions: tuple[str, ...]
     notices: tuple[str, ...]
@@ -96,7 +99,10 @@ class Measured(Result):
     caps: Caps | None
     leakage: Leakage
     utility_loss: UtilityLoss
+    disclosure: Disclosure
     sites: tuple[Site, ...]
+    constants: Constants
+    theorems: tuple[Evaluation, ...]
 
     _examples: tuple[Examples, ...] = PrivateAttr(default=())
 
@@ -111,10 +117,12 @@ class Plan(Measured):
     """What `fedpac.plan` returns. Unless it is certified, its figures are those of a setting that failed."""
 
     kind: Literal["plan"] = "plan"
-    status: Literal["certified", "not_certified", "inconclusive"]
+    status: PlanStatus
     caps: Caps
     advice: tuple[str, ...]
     candidates: tuple[Candidate, ...]
+    families: tuple[FamilyResult, ...]
+    encryption: EncryptionOutlook
     map: tuple[MapPoint, ...]
 
     @model_validator(mode="after")
@@ -139,6 +147,7 @@ class Audit(Measured):
     kind: Literal["audit"] = "audit"
     status: Literal["measured", "holds", "exceeded", "inconclusive"]
     samples_per_client: PositiveInt
+    phase_two: PhaseTwo | None
 
 
 class TrainingRun(Result):

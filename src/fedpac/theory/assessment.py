@@ -33,7 +33,7 @@ AnyForm = TypeVar("AnyForm", bound=Form)
 class Measurements:
     """One audited setting. `delta_up` and `residual` are in gradient units, and `alpha` is 1 − confidence.
 
-    `c_2` enters no statement: the gate's c_2/√T is `residual`, and the c_2 of Corollary 1 is another constant.
+    The gate's c_2/√T is `residual`.
     """
 
     samples: int
@@ -44,7 +44,6 @@ class Measurements:
     diameter: float
     c_a: float | None
     c_b: float | None
-    c_2: float | None
     residual: float | None
     lipschitz: float | None
     max_loss: float | None

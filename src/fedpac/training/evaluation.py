@@ -1,10 +1,12 @@
 """Which held-out records a model gets wrong, and the error that this comes to."""
 
+from collections.abc import Iterator
 from typing import TypeAlias
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from fedpac.data.split import Records
 from fedpac.models.dense import DenseNetwork
@@ -18,12 +20,21 @@ Mistakes: TypeAlias = NDArray[np.float64]
 _BLOCK = 2048  # Records at a time, so that a large test part does not set the size of a chunk.
 
 
+def _blocks(weights: Parameters, records: Records) -> Iterator[tuple[Tensor, Tensor]]:
+    features, labels = (torch.from_numpy(each).to(weights[0].device) for each in (records.features, records.labels))
+    runs = len(weights[0])
+    return zip(features.T.expand(runs, 1, -1, -1).split(_BLOCK, 3), labels[None, None].split(_BLOCK, 2), strict=True)
+
+
 def mistakes(network: DenseNetwork, weights: Parameters, records: Records) -> Mistakes:
     """As [run, record]. A run that diverged gets every record wrong."""
-    features = torch.from_numpy(records.features).to(weights[0].device).T.expand(len(weights[0]), 1, -1, -1)
-    predicted = torch.cat([network.logits(weights, block).argmax(2) for block in features.split(_BLOCK, 3)], 2)
-    predicted = predicted[:, 0].where(is_finite(weights)[:, None], -1)
-    return np.asarray(predicted.cpu().numpy() != records.labels, dtype=np.float64)
+    wrong = [network.logits(weights, features).argmax(2) != labels for features, labels in _blocks(weights, records)]
+    return np.asarray((torch.cat(wrong, 2)[:, 0] | ~is_finite(weights)[:, None]).cpu().numpy(), dtype=np.float64)
+
+
+def held_out_losses(network: DenseNetwork, weights: Parameters, records: Records) -> Tensor:
+    """As [run, record]."""
+    return torch.cat([network.losses(weights, *block) for block in _blocks(weights, records)], 2)[:, 0]
 
 
 def constant_mistakes(pool: Records, records: Records) -> Mistakes:

@@ -14,7 +14,9 @@ from fedpac.models.factors import Parameters, flattened
 from fedpac.protections.base import Upload
 from fedpac.protections.chain import Chain
 from fedpac.protections.encrypt import Encrypt
+from fedpac.protections.gaussian import Gaussian
 from fedpac.randomness import TrialStreams
+from fedpac.sections import DifferentialPrivacy, Training
 from fedpac.training.client import Client, Hand, Walk
 
 Mean: TypeAlias = Callable[[Parameters], Parameters]
@@ -34,8 +36,27 @@ class Setting:
         schedule = replace(self.client.schedule, samples=samples or self.client.samples)
         return replace(self, client=Client(self.client.network, protection or self.client.protection, schedule))
 
-    def epsilon(self, delta: float) -> float | None:
-        return self.client.protection.epsilon(self.client.schedule, self.rounds, delta)
+    def privacy(self, delta: float) -> DifferentialPrivacy:
+        protection, schedule = self.client.protection, self.client.schedule
+        epsilon, noise = protection.epsilon(schedule, self.rounds, delta), protection.find(Gaussian)
+        return DifferentialPrivacy(
+            epsilon=epsilon,
+            delta=delta,
+            unit="client" if noise and not noise.record_clip else "record",
+            record_epsilon=noise.for_one_record().epsilon(schedule, self.rounds, delta) if noise else epsilon,
+            noise_deviation=self.client.deviation,
+        )
+
+    @property
+    def training(self) -> Training:
+        return Training(
+            model=self.client.network.spec,
+            clients=self.clients,
+            rounds=self.rounds,
+            local_steps=self.client.schedule.local_steps,
+            batch_size=self.client.schedule.batch_size,
+            learning_rate=self.learning_rate,
+        )
 
     @property
     def upload_bytes(self) -> int:

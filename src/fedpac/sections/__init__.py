@@ -16,7 +16,6 @@ Share: TypeAlias = Annotated[float, Field(ge=0, le=1)]
 Cap: TypeAlias = Annotated[float, Field(gt=0, lt=1)]
 Metric: TypeAlias = Literal["error", "balanced-error"]
 Attacker: TypeAlias = Literal["server", "informed"]
-Outcome: TypeAlias = Literal["passed", "failed utility", "failed leakage", "not reached"]
 
 GOOD_RUN_SHARE = 0.9
 """1 − η: the share of a plan's runs that must lose at most the utility cap."""
@@ -54,11 +53,12 @@ class ClassLeakage(Section):
 class AttackerLeakage(TrialBound):
     exposed: Share
     members: tuple[str, ...]
-    blind_guess: str
+    blind_guess: str | None
 
 
 class ServerLeakage(AttackerLeakage):
     floor: Share
+    by_assumption: bool = False  # It sees only ciphertext, and is assumed never to get the key. No attack was run.
 
 
 class InformedLeakage(AttackerLeakage):
@@ -79,8 +79,12 @@ class Leakage(TrialBound):
     control: Control
 
     @property
+    def is_encrypted(self) -> bool:
+        return self.server is not None and self.server.by_assumption
+
+    @property
     def attackers(self) -> dict[Attacker, AttackerLeakage]:
-        """Those that were run."""
+        """Those that the result speaks of."""
         both: dict[Attacker, AttackerLeakage | None] = {"server": self.server, "informed": self.informed}
         return {name: each for name, each in both.items() if each}
 
@@ -110,16 +114,17 @@ class Training(Section):
     model: str
     clients: PositiveInt
     rounds: PositiveInt
-    local_steps: Literal[1] = 1
-    batch_size: None = None
+    local_steps: PositiveInt
+    batch_size: PositiveInt | None
     learning_rate: PositiveFloat
 
 
 class DifferentialPrivacy(Section):
     epsilon: NonNegativeFloat | None
     delta: Cap
-    unit: Literal["record"] = "record"
+    unit: Literal["record", "client"]
     adjacency: Literal["zero-out"] = "zero-out"
+    record_epsilon: NonNegativeFloat | None  # More than `epsilon` where the unit is the client.
     noise_deviation: NonNegativeFloat
 
 
@@ -150,23 +155,3 @@ class Scope(Section):
 class Seeds(Section):
     split: NonNegativeInt
     trials: NonNegativeInt
-
-
-class Candidate(Section):
-    """One entry of the fixed sequence."""
-
-    samples: PositiveInt
-    learning_rate: PositiveFloat
-    outcome: Outcome
-
-
-class MapPoint(Section):
-    """A rough estimate, unless it is the reported setting. Its leakage is null where it is unknown."""
-
-    samples: PositiveInt
-    multiplier: PositiveFloat
-    leakage: Share | None
-    utility_loss: float
-    utility_upper: float
-    beats_constant: bool
-    is_reported: bool

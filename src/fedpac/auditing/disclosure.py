@@ -1,0 +1,90 @@
+"""Whether a record took part, and its label. The informed attacker gets both far more easily than the record."""
+
+import math
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedpac.attacks.auxiliary import AuxiliaryRecords
+from fedpac.attacks.view import View
+from fedpac.auditing.bench import Bench
+from fedpac.auditing.scoring import Values
+from fedpac.auditing.selection import core_suite, pilot_trials
+from fedpac.auditing.staging import Run, is_factored, trial_floats
+from fedpac.errors import AttackError
+from fedpac.sections.paper import Disclosure
+from fedpac.seeds import Seed
+from fedpac.training.federation import Setting
+
+_TRIALS = 12
+_COSTLY_TRIALS = 4
+_DOUBT = 1e-3
+
+
+def _took_part(view: View, records: Tensor) -> Tensor:
+    """The log of the likelihood ratio between uploads with and without each record, as [trial, 1, 1, record].
+
+    It is the mean of the slopes at both ends, which is exact for Gaussian noise.
+    """
+    shares = view.replay(records).shares
+    ends = (view.around(shares.scaled(records.new_zeros(()))), view.around(shares))
+    ratio = (ends[0].alone.fit(shares) + ends[1].alone.fit(shares)) * ends[0].precision(_DOUBT) / 2
+    if view.sphere:  # Only the truth leaves noise of exactly that norm.
+        seen = view.at_face_value().alone
+        without, gain = seen.squared_norms - view.sphere.squared_radius, seen.fit(shares)
+        ratio += 2 * gain * (without - gain) / view.sphere.variance
+    return ratio.sum(1, keepdim=True)
+
+
+def _label_evidence(view: View, log_shares: Values) -> Tensor:
+    """Each label's log posterior with the features unknown, as [trial, record, class]."""
+    view = view.around(view.replay(view.blind).shares.scaled(view.blind.new_zeros(())))  # The guess knew the label.
+    precision, evidence = view.precision(AuxiliaryRecords().doubt), []
+    for label, candidates in enumerate(view.prior.records):
+        shares = view.replay_shared(candidates.T[None, None], view.labels.new_full((1, 1, 1), label))
+        fit = view.alone.fit_pairs(slice(None), shares, view.used).mul_(precision).sum(1)
+        evidence.append(fit.logsumexp(2) + (log_shares[label] - math.log(len(candidates))))
+    return torch.stack(evidence, 2)
+
+
+def _outsiders(bench: Bench, labels: Tensor, seed: Seed, trials: range) -> Tensor:
+    """Auxiliary records with the same labels. No client holds them."""
+    auxiliary, drawn = bench.data.auxiliary, []
+    for trial, row in zip(trials, labels[:, 0].cpu().numpy(), strict=True):
+        generator = seed.child(trial, "outsiders").generator()
+        drawn.append([generator.choice(np.flatnonzero(auxiliary.labels == label)) for label in row])
+    return torch.from_numpy(auxiliary.features[np.array(drawn)]).mT[:, None].contiguous().to(labels.device)
+
+
+def _count(bench: Bench, setting: Setting, shares: Values, seed: Seed, trials: range) -> Values:
+    """Per class: the targets, those called members, outsiders called members, and labels guessed right."""
+    run = Run.simulate(bench, setting, seed, trials)
+    truth, labels, used = run.targets(range(bench.data.classes))
+    guess, outsiders = bench.prior.medians_for(labels), _outsiders(bench, labels, seed, trials)
+    members = run.informed_view(truth.records, labels, used, guess, held=True)
+    inside = _took_part(members, truth.records)
+    outside = _took_part(run.informed_view(outsiders, labels, used, guess, held=False), outsiders)
+    evidence = _label_evidence(members, np.log(shares))
+    if not all(each.isfinite().all() for each in (inside, outside, evidence)):
+        raise AttackError("The membership or label attack reached NaN or infinity. Lower the learning rate.")
+    events = [truth.is_target, inside[:, 0, 0] > 0, outside[:, 0, 0] > 0, evidence.argmax(2) == labels[:, 0]]
+    counts = [labels[:, 0][each & truth.is_target].bincount(minlength=len(shares)) for each in events]
+    return np.asarray(torch.stack(counts).cpu().numpy(), dtype=np.float64)
+
+
+def measure_disclosure(bench: Bench, setting: Setting, seed: Seed) -> Disclosure:
+    """The classes that were met are weighted as they are in the pool."""
+    trials = pilot_trials("informed", setting, _TRIALS if is_factored(setting) else _COSTLY_TRIALS)
+    shares = np.bincount(bench.data.pool.labels) / len(bench.data.pool)
+    floats = 2 * trial_floats(bench, setting, core_suite(bench, setting, "informed", seed))
+    counts = np.sum(bench.engine.map_trials(partial(_count, bench, setting, shares, seed), range(trials), floats), 0)
+    met = counts[0] > 0
+    found, false_alarms, right = np.average(counts[1:, met] / counts[0, met], 1, shares[met])
+    return Disclosure(
+        membership_advantage=min(max(found - false_alarms, 0.0), 1.0),
+        label_accuracy=min(right, 1.0),
+        label_baseline=shares.max(),
+        trials=trials,
+    )

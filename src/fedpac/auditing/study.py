@@ -1,0 +1,142 @@
+"""All that a result reports beside its verdict: the paper's measures and statements, disclosure, and pictures."""
+
+import math
+from dataclasses import dataclass, replace
+
+from fedpac.attacks.suite import GAUSSIAN_PRIOR, GAUSSIAN_PRIOR_LONG, Suite
+from fedpac.auditing.bench import Bench
+from fedpac.auditing.constants import diameter, estimate_constants, least_blind_distance
+from fedpac.auditing.disclosure import measure_disclosure
+from fedpac.auditing.distortion import Distortion, measure_distortion
+from fedpac.auditing.examples import collect_examples
+from fedpac.auditing.findings import Findings
+from fedpac.auditing.phase_two import choose_target, run_phase_two
+from fedpac.auditing.selection import choose_suite, core_suite, pilot_trials
+from fedpac.auditing.trajectory import Trajectory, follow_attack
+from fedpac.data.split import Records
+from fedpac.examples import Examples
+from fedpac.protections.gaussian import Gaussian
+from fedpac.sections import Caps
+from fedpac.sections.paper import Constants, Disclosure, Paper
+from fedpac.sections.phase_two import PhaseTwo
+from fedpac.seeds import Seed
+from fedpac.theory.assessment import Measurements, assess
+from fedpac.theory.evaluation import Evaluation
+from fedpac.training.federation import Setting
+
+_TRIALS = 2
+
+
+@dataclass(frozen=True, eq=False)
+class Study:
+    disclosure: Disclosure
+    paper: Paper
+    constants: Constants
+    theorems: tuple[Evaluation, ...]
+    phase_two: PhaseTwo | None
+    examples: tuple[Examples, ...]
+
+
+def usual_server(bench: Bench, setting: Setting, seed: Seed) -> Suite:
+    """The one member that suits the protection, where no trials have chosen one. Ciphertext admits none."""
+    protection = setting.client.protection
+    member = GAUSSIAN_PRIOR if protection.adds_noise else GAUSSIAN_PRIOR_LONG
+    return replace(core_suite(bench, setting, "server", seed), members=() if protection.is_encrypted else (member,))
+
+
+def _strongest_server(bench: Bench, findings: Findings, seed: Seed) -> Suite:
+    for each in findings.evidence:
+        if each.suite.attacker == "server":
+            best = int(each.trials.member_scores.mean((0, 2)).argmax())
+            return replace(each.suite, members=each.suite.members[best : best + 1])
+    return usual_server(bench, findings.setting, seed)
+
+
+def _closeness(distance: float | None, span: float) -> float | None:
+    return None if distance is None or not span else 1 - distance / span
+
+
+def paper_measures(bench: Bench, setting: Setting, distortion: Distortion, trajectory: Trajectory | None) -> Paper:
+    span = diameter(bench.data)
+    uplink = None if setting.client.protection.is_encrypted else distortion.uplink
+    return Paper(
+        epsilon_p=_closeness(trajectory.mean, span) if trajectory else None,
+        epsilon_p_last=_closeness(trajectory.last, span) if trajectory else None,
+        epsilon_p_blind=_closeness(trajectory.blind, span) if trajectory else None,
+        epsilon_u=distortion.generalisation_loss,
+        epsilon_e=setting.client.samples,
+        delta_up=uplink,
+        delta_up_weights=uplink and uplink * setting.learning_rate,
+        delta_two=distortion.two_way,
+        drift=distortion.drift,
+    )
+
+
+def _gdp_mu(setting: Setting) -> float | None:
+    """For zeroing one record. Sampling would only lower it."""
+    noise = setting.client.protection.find(Gaussian)
+    if not noise or not noise.multiplier:
+        return None
+    steps = setting.rounds * setting.client.schedule.local_steps
+    return (math.sqrt(steps) if noise.record_clip else 2 * math.sqrt(setting.rounds)) / noise.multiplier
+
+
+def _theorems(bench: Bench, findings: Findings, study: Study, unmatched: float | None, caps: Caps | None) -> Study:
+    setting, paper, constants, loss = findings.setting, study.paper, study.constants, findings.utility_loss
+    client, phase_two = setting.client, study.phase_two
+    slopes = [each for each in (constants.lipschitz_weights, constants.lipschitz_features) if each is not None]
+    usual_target, _ = choose_target(loss.reference_error, loss.constant_error, 0.0)
+    measured = Measurements(
+        samples=client.samples,
+        clients=setting.clients,
+        features=bench.data.width,
+        parameters=client.network.parameter_count,
+        learning_rate=setting.learning_rate,
+        diameter=constants.diameter,
+        c_a=constants.c_a,
+        c_b=constants.c_b,
+        residual=constants.residual,
+        lipschitz=max(slopes) if len(slopes) == 2 else None,
+        max_loss=constants.max_loss,
+        epsilon_p=paper.epsilon_p,
+        epsilon_u=paper.epsilon_u,
+        delta_up=paper.delta_up,
+        delta_two=paper.delta_two,
+        is_encrypted=client.protection.is_encrypted,
+        is_randomized=client.protection.adds_noise,
+        is_one_step=client.schedule.local_steps == 1 and client.schedule.sampling_rate == 1,
+        alpha=bench.alpha,
+        max_utility_loss=caps.max_utility_loss if caps else None,
+        gdp_mu=_gdp_mu(setting),
+        best_blind=_closeness(least_blind_distance(bench.data), constants.diameter) or 1.0,
+        blind_records=len(bench.data.pool),
+        unmatched_leakage=_closeness(unmatched, constants.diameter),
+        attacker_error=phase_two.target_error if phase_two else usual_target,
+        attacker_cost=phase_two.cost if phase_two else None,
+    )
+    return replace(study, theorems=assess(measured))
+
+
+def study_setting(
+    bench: Bench, findings: Findings, test: Records, caps: Caps | None, seed: Seed, *, pictures: bool, phase_two: bool
+) -> Study:
+    setting, progress = findings.setting, bench.engine.progress
+    progress.stage("Measuring disclosure and the paper's quantities")
+    server, trials = _strongest_server(bench, findings, seed), range(pilot_trials("server", setting, _TRIALS))
+    trajectory = follow_attack(bench, setting, server, seed.child("paper"), trials)
+    distortion = measure_distortion(bench, setting, test, seed.child("paper"), trials)
+    study = Study(
+        disclosure=measure_disclosure(bench, setting, seed.child("disclosure")),
+        paper=paper_measures(bench, setting, distortion, trajectory),
+        constants=estimate_constants(bench, setting, trajectory, seed.child("paper")),
+        theorems=(),
+        phase_two=None,
+        examples=collect_examples(findings.evidence, findings.bare) if pictures and findings.evidence else (),
+    )
+    if phase_two:
+        if server.members and not findings.leakage.server:
+            server = choose_suite(bench, [setting], "server", seed.child("phase two", "members"))
+        reference_error = findings.utility_loss.reference_error
+        found = run_phase_two(bench, setting, server, test, reference_error, seed.child("phase two"))
+        study = replace(study, phase_two=found)
+    return _theorems(bench, findings, study, trajectory.unmatched, caps)

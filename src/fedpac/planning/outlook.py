@@ -1,0 +1,43 @@
+"""What encryption would need, whether or not it was searched."""
+
+import math
+
+from fedpac.encryption.fixed_point import BITS_RANGE
+from fedpac.planning.families import strength_of, with_strength
+from fedpac.planning.goal import Goal
+from fedpac.planning.samples import Forecaster
+from fedpac.protections.chain import Chain
+from fedpac.protections.encrypt import Encrypt
+from fedpac.rounding import round_up
+from fedpac.sections.search import EncryptionOutlook
+from fedpac.training.federation import Setting
+from fedpac.training.transcript import unknown_peers
+
+
+def _encrypted(setting: Setting, goal: Goal) -> Setting:
+    """Each client needs less noise, as that of the others hides its records too."""
+    bits = min(Encrypt().bits, BITS_RANGE[1] - setting.clients.bit_length())
+    setting = setting.with_client(protection=Chain((*setting.client.protection.mechanisms, Encrypt(bits))))
+    if not goal.family.searches_noise:
+        return setting
+    shared = round_up(strength_of(setting) / math.sqrt(1 + unknown_peers(setting)))
+    return goal.within_epsilon(with_strength(setting, shared))
+
+
+def outlook_of(setting: Setting, *, is_enough: bool) -> EncryptionOutlook:
+    return EncryptionOutlook(
+        protection=setting.client.protection.spec,
+        samples=setting.client.samples if is_enough else None,
+        bytes_per_upload=setting.upload_bytes,
+    )
+
+
+def estimate_outlook(setting: Setting, goal: Goal, forecast: Forecaster) -> EncryptionOutlook:
+    """From the best setting of a search that certified no encrypted one."""
+    if setting.client.protection.is_encrypted:
+        return outlook_of(setting, is_enough=False)
+    setting = _encrypted(setting, goal)
+    if "multiplier" not in goal.family.open:  # Only then is the noise known to meet the leakage cap.
+        return outlook_of(setting, is_enough=False)
+    setting = forecast.rough_count(setting)
+    return outlook_of(setting, is_enough=forecast(setting).loss.meets(goal.caps.max_utility_loss))

@@ -1,0 +1,53 @@
+"""The families of protection side by side, and what encryption would need, in plain words."""
+
+from fedpac import rounding
+from fedpac.results.kinds import Plan
+from fedpac.sections.search import FamilyResult
+
+TRUST = (
+    "Encryption trusts the server never to get the key, and each site not to hand it over. Every site holds the key "
+    "and sees the sum, so encryption alone does not protect the sites from each other. Noise does, and then each site "
+    "needs less of it, as long as all the others really add theirs."
+)
+
+
+def epsilon(family: FamilyResult) -> str:
+    """For one record, whatever the unit, so that the families compare."""
+    return "none" if family.dp.record_epsilon is None else rounding.epsilon(family.dp.record_epsilon)
+
+
+def status(family: FamilyResult) -> str:
+    return family.status.replace("_", " ")
+
+
+def encryption_needs(plan: Plan) -> str:
+    outlook = plan.encryption
+    size = f"An encrypted upload takes {outlook.bytes_per_upload:,} bytes."
+    if any((each.protection, each.status) == (outlook.protection, "certified") for each in plan.families):
+        return f"{outlook.protection} is certified at {outlook.samples:,} records per client. {size}"
+    if outlook.samples is None:
+        return f"Nothing here shows that {outlook.protection} would meet the caps on these records. {size}"
+    return (
+        f"{outlook.protection} would need about {outlook.samples:,} records per client. That is a rough estimate, "
+        f"which --protections can certify. {size}"
+    )
+
+
+def as_table(plan: Plan) -> str:
+    """For the terminal. Leakage and utility are the bounds."""
+    rows = [("family", "status", "records", "leakage", "utility", "epsilon", "bytes", "seconds")]
+    rows += [
+        (
+            each.family,
+            status(each),
+            f"{each.samples:,}",
+            rounding.bound(each.leakage.upper),
+            rounding.bound(each.utility_loss.upper),
+            epsilon(each),
+            f"{each.cost.bytes_per_upload:,}",
+            f"{each.cost.seconds:.0f}",
+        )
+        for each in plan.families
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
