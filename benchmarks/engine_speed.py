@@ -10,6 +10,7 @@ import itertools
 import statistics
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import plain_autograd
@@ -17,12 +18,14 @@ import torch
 
 import fedpac
 from fedpac.attacks.suite import GAUSSIAN_PRIOR, SUITES
+from fedpac.attacks.view import typical_signal
 from fedpac.auditing.bench import Bench
 from fedpac.auditing.selection import core_suite
 from fedpac.auditing.staging import stage, trial_floats
 from fedpac.data.split import split
 from fedpac.engine import start_engine
 from fedpac.models.dense import DenseNetwork
+from fedpac.protections.base import Schedule
 from fedpac.protections.spec import parse_protection
 from fedpac.seeds import Seed
 from fedpac.training.client import Client
@@ -43,7 +46,7 @@ def seconds(work: Callable[[], object]) -> float:
 
 def compare(samples: int, spec: str, rate: float, trials: int) -> str:
     data, _ = split(fedpac.load("digits"), seed=0)
-    client = Client(DenseNetwork.parse("mlp:32", data.width, data.classes), parse_protection(spec), samples)
+    client = Client(DenseNetwork.parse("mlp:32", data.width, data.classes), parse_protection(spec), Schedule(samples))
     setting, cores = Setting(client, 4, 30, rate), torch.get_num_threads()
     with start_engine("cpu") as engine:
         bench = Bench(engine, data, "error", 0.05)
@@ -59,8 +62,8 @@ def compare(samples: int, spec: str, rate: float, trials: int) -> str:
             return [plain_autograd.attack(DESCENT, view, uploads, trial, rounds_at_once) for trial in range(count)]
 
         def fresh(view):
-            vars(view).pop("signal", None)  # The engine pays for this in every run. The loop gets it for free.
-            return DESCENT(view)
+            # The engine pays for the signal in every run. The loop gets it for free.
+            return DESCENT(replace(view, signal=typical_signal(client, view.weights, view.prior)))
 
         ours, theirs = next(engine.map(fresh, views[:1])), loop(first, PEER_TRIALS, 1, None)
         theirs = torch.stack(theirs)

@@ -37,10 +37,10 @@ def _summed_loss(weights: Layers, records: Tensor, labels: Tensor, softness: flo
 def record_shares(client: Client, weights: Layers, records: Tensor, labels: Tensor, softness: float = 0.0) -> Layers:
     """Each record's clipped gradient over the planned count, at one round's weights: [record, out, in + 1]."""
     each = vmap(grad(_summed_loss), (None, 0, 0, None))(weights, records[:, None], labels[:, None], softness)
-    scale = records.new_full((len(records),), 1 / client.samples)
+    scale = records.new_full((len(records),), 1 / client.schedule.divisor)
     if clip := client.protection.record_clip:
-        squared = sum(layer.square().sum((1, 2)) for layer in each)
-        scale = scale * clip * torch.clamp(squared, min=clip**2).rsqrt()
+        powers = sum(layer.abs().pow(clip.order).sum((1, 2)) for layer in each)
+        scale = scale * clip.norm * torch.clamp(powers, min=clip.norm**clip.order) ** (-1 / clip.order)
     return tuple(layer * scale[:, None, None] for layer in each)
 
 

@@ -4,7 +4,7 @@ python benchmarks/whole_suite.py fedpac-out/plan
 """
 
 import sys
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import fedpac
 from fedpac.api.job import start_job
@@ -17,13 +17,14 @@ TRIALS = {"server": 8, "informed": 200}
 
 if __name__ == "__main__":
     plan = fedpac.Plan.load(sys.argv[1])
-    recipe = check_recipe(fedpac.load("digits"), Wishes(*[None] * 8), 1, plan)
+    recipe = check_recipe(fedpac.load("digits"), Wishes(*[None] * len(fields(Wishes))), 1, plan)
     by_class = [each.mean for each in plan.leakage.informed.by_class.values()]
     with start_job(recipe, "auto", None, quiet=True) as job:
         print("| attacker | trials | best single member | the plan's members | all members |")
         print("| --- | --- | --- | --- | --- |")
         for attacker, measured in plan.leakage.attackers.items():
-            names, seed = applicable(SUITES[attacker], job.bench.prior), job.seed("whole suite")
+            names = applicable(SUITES[attacker], job.bench.prior, recipe.setting.client.protection)
+            seed = job.seed("whole suite")
             suite = core_suite(job.bench, recipe.setting, attacker, seed)
             suite = replace(suite, members=names, classes=(by_class.index(max(by_class)),))
             scores = run_trials(job.bench, recipe.setting, suite, seed, range(TRIALS[attacker])).member_scores.max(2)

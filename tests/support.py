@@ -4,10 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from fedpac.attacks.suite import SUITES, applicable
 from fedpac.auditing.selection import core_suite
 from fedpac.auditing.staging import stage
 from fedpac.auditing.trials import run_trials
 from fedpac.models.dense import DenseNetwork
+from fedpac.protections.base import Schedule
 from fedpac.protections.spec import parse_protection
 from fedpac.seeds import Seed
 from fedpac.training.client import Client
@@ -17,14 +19,20 @@ SMALL = {"model": "mlp:8", "rounds": 6, "quiet": True}
 NOISY = "gaussian:clip=1,multiplier=2"
 
 
-def setting_for(bench, samples, protection, *, rate=0.2, model="mlp:32", rounds=30, clients=4):
+def setting_for(bench, samples, protection, *, rate=0.2, model="mlp:32", rounds=30, clients=4, steps=1, batch=None):
     network = DenseNetwork.parse(model, bench.data.width, bench.data.classes)
-    return Setting(Client(network, parse_protection(protection), samples), clients, rounds, rate)
+    return Setting(
+        Client(network, parse_protection(protection), Schedule(samples, steps, batch)), clients, rounds, rate
+    )
 
 
 def suite_for(bench, setting, attacker, *members):
     suite = core_suite(bench, setting, attacker, Seed(0))
     return replace(suite, members=members or suite.members)
+
+
+def members_for(bench, setting, attacker):
+    return applicable(SUITES[attacker], bench.prior, setting.client.protection)
 
 
 def staged(bench, setting, attacker, trials=2):

@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from support import NOISY, setting_for, staged, suite_for, trials_of
+from support import NOISY, members_for, setting_for, staged, suite_for, trials_of
 
 from fedpac.attacks.descent import Descent
 from fedpac.attacks.suite import CLOSED_FORM, COLUMN_SEARCH, GAUSSIAN_PRIOR, SUITES
@@ -50,18 +50,19 @@ def test_the_whole_run_leaks_far_more_than_one_round(digits):
 @pytest.mark.parametrize("attacker", SUITES)
 @pytest.mark.parametrize("multiplier", [0, 0.5])
 def test_a_tiny_clip_that_only_rescales_fools_no_member(wine, attacker, multiplier):
+    members = members_for(wine, setting_for(wine, 4, NOISY), attacker)
     usual, tiny = (
         trials_of(
             wine,
             setting_for(wine, 4, f"gaussian:clip={clip},multiplier={multiplier}", rate=0.3 / clip, rounds=5),
             attacker,
-            *SUITES[attacker],
+            *members,
             count=24,
         )
         for clip in (1e-3, 1e-9)
     )
     assert tiny.means().mean() > 0.1
-    for member in range(len(SUITES[attacker])):
+    for member in range(len(members)):
         assert tiny.means(member).mean() == pytest.approx(usual.means(member).mean(), abs=0.04)
 
 
@@ -86,8 +87,9 @@ def test_leakage_does_not_rise_with_noise(engine, name, samples, attacker):
 @pytest.mark.parametrize("model", ["linear", "mlp:16,16"])
 def test_every_member_beats_the_blind_guess_on_one_clean_record(wine, model, attacker):
     setting = setting_for(wine, 1, "none", rate=0.05, model=model, rounds=5)
-    trials = trials_of(wine, setting, attacker, *SUITES[attacker], count=24)
-    means = {name: trials.means(index).mean() for index, name in enumerate(SUITES[attacker])}
+    members = members_for(wine, setting, attacker)
+    trials = trials_of(wine, setting, attacker, *members, count=24)
+    means = {name: trials.means(index).mean() for index, name in enumerate(members)}
     assert min(means.values()) > 0.02, means
     assert max(means.values()) > 0.9
 
@@ -117,10 +119,8 @@ def test_drowned_uploads_leave_the_informed_attacker_at_the_blind_guess(digits):
 
 @pytest.mark.parametrize("blow_up", [float("nan"), 1e30], ids=["NaN", "overflow"])
 def test_an_attack_that_breaks_down_is_an_error_and_not_a_score(wine, monkeypatch, blow_up):
-    def broken(view):
-        return lambda shares, doubt: Factors(
-            *(tuple(each * blow_up for each in part) for part in (shares.errors, shares.inputs))
-        )
+    def broken(view, shares, doubt):
+        return Factors(*(tuple(each * blow_up for each in part) for part in (shares.errors, shares.inputs)))
 
     monkeypatch.setitem(SUITES["server"], GAUSSIAN_PRIOR, Descent(broken, steps=2))
     with pytest.raises(AttackError, match="gaussian-prior"):

@@ -12,6 +12,7 @@ from fedpac.auditing.leakage import Evidence, summarise
 from fedpac.auditing.utility import Comparison, loss_bounds, runs_needed
 from fedpac.data.split import split
 from fedpac.planning.certify import certify
+from fedpac.planning.families import parse_families
 from fedpac.planning.goal import Goal
 from fedpac.planning.pilot import Proposal
 from fedpac.sections import Caps, Control
@@ -98,7 +99,14 @@ def certified(wine):
         settings = [setting_for(wine, samples, spec, rate=rate, rounds=8) for samples, spec, rate in ladder]
         proposal = Proposal(settings, [(suite_for(wine, settings[0], "informed"), 40)])
         caps = Caps(max_leakage=0.4, max_utility_loss=0.45, max_epsilon=None)
-        return certify(wine, Goal(caps, ("informed",), 0, 40, False, len(test)), proposal, reference, test, Seed(0))
+        return certify(
+            wine,
+            Goal(caps, ("informed",), *parse_families("gaussian"), 1e-5, 40, False, len(test)),
+            proposal,
+            reference,
+            test,
+            Seed(0),
+        )
 
     return run
 

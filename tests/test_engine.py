@@ -3,7 +3,7 @@ import time
 import numpy as np
 import pytest
 import torch
-from support import NOISY, SMALL, setting_for, trials_of
+from support import NOISY, SMALL, members_for, setting_for, trials_of
 
 import fedpac
 from fedpac import engine as engines
@@ -29,8 +29,9 @@ def test_results_come_in_trial_order_whichever_chunk_ends_first(engine):
 
 
 @pytest.mark.parametrize("attacker", SUITES)
-def test_scores_do_not_depend_on_the_chunks(wine, attacker, monkeypatch):
-    setting = setting_for(wine, 10, NOISY, rounds=5)
+@pytest.mark.parametrize(("spec", "schedule"), [(NOISY, {}), (f"{NOISY}+topk:keep=0.3", {"steps": 2, "batch": 5})])
+def test_scores_do_not_depend_on_the_chunks(wine, spec, schedule, attacker, monkeypatch):
+    setting = setting_for(wine, 10, spec, rounds=5, **schedule)
     together = trials_of(wine, setting, attacker)
     monkeypatch.setattr(engines, "_CPU_CHUNK_BYTES", 1)
     np.testing.assert_allclose(trials_of(wine, setting, attacker).member_scores, together.member_scores, atol=2e-3)
@@ -50,8 +51,19 @@ def test_a_job_leaves_torch_and_numpy_as_it_found_them():
     )
 
 
+RECIPES = [
+    (NOISY, {}),
+    ("laplace:clip=20,multiplier=0.1+randomk:keep=0.5", {}),
+    (
+        "gaussian:clip=1,multiplier=0.1,unit=client+distort:norm=1+topk:keep=0.5+quantize:bits=4",
+        {"steps": 2, "batch": 3},
+    ),
+]
+
+
 @pytest.mark.parametrize("attacker", SUITES)
-def test_no_tensor_is_made_without_naming_its_device(digits, attacker, monkeypatch):
+@pytest.mark.parametrize(("spec", "schedule"), RECIPES)
+def test_no_tensor_is_made_without_naming_its_device(wine, spec, schedule, attacker, monkeypatch):
     """With "meta" as the default, a tensor that would stay behind on the CPU in a GPU run has no data."""
     plain = engines._without_autograd
 
@@ -59,22 +71,23 @@ def test_no_tensor_is_made_without_naming_its_device(digits, attacker, monkeypat
         with torch.device("meta"):
             return plain(work, job)
 
-    setting = setting_for(digits, 6, NOISY, rounds=2, model="mlp:8")
-    expected = trials_of(digits, setting, attacker, *SUITES[attacker], count=2)
+    setting = setting_for(wine, 6, spec, rounds=2, model="mlp:8", **schedule)
+    members = members_for(wine, setting, attacker)
+    expected = trials_of(wine, setting, attacker, *members, count=2)
     monkeypatch.setattr(engines, "_without_autograd", with_meta_default)
-    found = trials_of(digits, setting, attacker, *SUITES[attacker], count=2)
+    found = trials_of(wine, setting, attacker, *members, count=2)
     np.testing.assert_allclose(found.member_scores, expected.member_scores)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 @pytest.mark.parametrize("attacker", SUITES)
-def test_cuda_gives_the_cpus_scores(digits, attacker):
-    setting = setting_for(digits, 20, NOISY, rounds=10)
+@pytest.mark.parametrize(("spec", "schedule"), RECIPES)
+def test_cuda_gives_the_cpus_scores(digits, spec, schedule, attacker):
+    setting = setting_for(digits, 20, spec, rounds=10, **schedule)
+    members = members_for(digits, setting, attacker)
     with engines.start_engine("cuda") as gpu:
-        found = trials_of(Bench(gpu, digits.data, "error", 0.05), setting, attacker, *SUITES[attacker])
-    np.testing.assert_allclose(
-        found.means(), trials_of(digits, setting, attacker, *SUITES[attacker]).means(), atol=0.02
-    )
+        found = trials_of(Bench(gpu, digits.data, "error", 0.05), setting, attacker, *members)
+    np.testing.assert_allclose(found.means(), trials_of(digits, setting, attacker, *members).means(), atol=0.02)
 
 
 def test_running_out_of_memory_is_a_plain_error():

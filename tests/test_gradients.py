@@ -1,5 +1,7 @@
 """The factored engine against plain autograd, in float64."""
 
+import itertools
+
 import plain_autograd
 import pytest
 import torch
@@ -8,7 +10,9 @@ from support import setting_for, staged
 from fedpac.attacks import objectives
 from fedpac.attacks.observation import Remainders, Uploads
 from fedpac.attacks.suite import GAUSSIAN_PRIOR, SUITES
+from fedpac.attacks.written_out import WrittenOut
 from fedpac.models.dense import DenseNetwork
+from fedpac.protections.base import Schedule
 from fedpac.protections.spec import parse_protection
 from fedpac.training.client import Client
 
@@ -22,7 +26,7 @@ class Problem:
         generator = torch.Generator().manual_seed(0)
         self.draw = lambda *shape: torch.randn(shape, generator=generator, dtype=torch.float64)
         network = DenseNetwork.parse(model, FEATURES, CLASSES)
-        self.client = Client(network, parse_protection(spec), records)
+        self.client = Client(network, parse_protection(spec), Schedule(records))
         shapes = list(zip(network.widths[1:], network.widths, strict=False))
         self.weights = tuple(self.draw(TRIALS, rounds, out, given + 1) / given**0.5 for out, given in shapes)
         self.observed = tuple(self.draw(*layer.shape) / 20 for layer in self.weights)
@@ -82,8 +86,11 @@ def test_sums_norms_and_inner_products_match_autograd(model, spec):
 
 @pytest.mark.parametrize(("objective", "signal", "loss"), LOSSES)
 @pytest.mark.parametrize(("records", "rounds"), [(2, 3), (20, 3), (2, 1)], ids=["grams", "sum", "one round"])
-@pytest.mark.parametrize("softness", [0.0, 0.2])
-@pytest.mark.parametrize("spec", PROTECTIONS)
+@pytest.mark.parametrize(
+    ("spec", "softness"),
+    # The oracle's soft ReLU leaves rounding in place of zeros, whose signs an L1 norm would follow.
+    [*itertools.product(PROTECTIONS, [0.0, 0.2]), ("laplace:clip=30,multiplier=1", 0.0)],
+)
 @pytest.mark.parametrize("model", MODELS)
 def test_both_attackers_slopes_match_autograd(model, spec, softness, records, rounds, objective, signal, loss):
     problem = Problem(model, spec, records, rounds)
@@ -99,8 +106,33 @@ def test_both_attackers_slopes_match_autograd(model, spec, softness, records, ro
     ]
     for observation, value in cases:
         update = problem.update(problem.records)
-        ours = update.pull_back(objective(BareView(observation, signal))(update.shares, 0.0), softness)
+        ours = update.pull_back(objective(BareView(observation, signal), update.shares, 0.0), softness)
         torch.testing.assert_close(ours, torch.autograd.grad(value, leaf, retain_graph=True)[0], rtol=1e-6, atol=1e-7)
+
+
+@pytest.mark.parametrize(("rounds", "steps"), [(2, 3), (1, 2), (3, 1)])
+@pytest.mark.parametrize("model", MODELS)
+def test_observations_of_several_sampled_steps_match_autograd(model, rounds, steps):
+    problem = Problem(model, PROTECTIONS[1], 4, rounds * steps)
+    used = (problem.draw(TRIALS, rounds * steps, 1, 4) > -0.5).double()
+    leaf = problem.records.clone().requires_grad_()
+    each_step = problem.written_out(leaf).unflatten(1, (rounds, steps))
+    uses = used.mT.unflatten(1, (rounds, steps))
+    plain = (each_step * uses).sum(2)
+    own = tuple(problem.draw(TRIALS, rounds, 4, *layer.shape[2:]) / 20 for layer in problem.weights)
+    seen, uploads = torch.cat([layer.flatten(3) for layer in own], 3), tuple(layer[:, :, 0] for layer in own)
+    cases = [
+        (WrittenOut(own), squared_distance(plain, seen)),
+        (Uploads(uploads), squared_distance(plain.sum(2), seen[:, :, 0])),
+    ]
+    for observation, value in cases:
+        update = problem.client.update(problem.weights, problem.records, problem.labels, used)
+        ours = update.pull_back(objectives.euclidean(BareView(observation, 1.0), update.shares, 0.0))
+        torch.testing.assert_close(ours, torch.autograd.grad(value, leaf, retain_graph=True)[0], rtol=1e-6, atol=1e-7)
+    torch.testing.assert_close(WrittenOut(own).fit(update.shares)[:, :, 0], (plain * (seen - plain / 2)).sum(3))
+    in_its_place = torch.einsum("trscp,trsk->trkcp", each_step, uses[..., 0])
+    pairs = WrittenOut(own).fit_pairs(slice(1, 4), problem.update(problem.records).shares, used)
+    torch.testing.assert_close(pairs, (in_its_place * (seen[:, :, :, None] - in_its_place / 2)).sum(4)[:, :, 1:])
 
 
 def test_remainders_reveal_only_the_sum_of_their_parts():
@@ -117,9 +149,8 @@ def test_remainders_reveal_only_the_sum_of_their_parts():
     questions = {
         "squared_norms": lambda each: each.squared_norms,
         "slope": lambda each: vars(each.slope(probe, lambda own, cross: (own, cross))),
-        "each_alone": lambda each: each.each_alone(probe).squared_norms,
-        "inner_each": lambda each: each.inner_each(probe),
-        "inner_pairs": lambda each: each.inner_pairs(slice(None), probe),
+        "fit": lambda each: each.fit(probe),
+        "fit_pairs": lambda each: each.fit_pairs(slice(None), probe, None),
         "first_layer_bias": lambda each: each.first_layer_bias(),
         "first_layer_rows": lambda each: each.first_layer_rows(probe.errors[0]),
     }
@@ -129,7 +160,7 @@ def test_remainders_reveal_only_the_sum_of_their_parts():
 
 
 def test_a_confident_record_keeps_its_gradient_in_float32():
-    client = Client(DenseNetwork((1, 2)), parse_protection("gaussian:clip=1e-9,multiplier=0"), 1)
+    client = Client(DenseNetwork((1, 2)), parse_protection("gaussian:clip=1e-9,multiplier=0"), Schedule(1))
     weights = (torch.tensor([[[[10.0, 0], [-10, 0]]]]),)
     [gradient] = client.update(weights, torch.ones(1, 1, 1, 1), torch.zeros(1, 1, 1, dtype=torch.long)).shares.summed()
     torch.testing.assert_close(gradient[0, 0] / 1e-9, torch.tensor([[-0.5, -0.5], [0.5, 0.5]]))
@@ -138,7 +169,9 @@ def test_a_confident_record_keeps_its_gradient_in_float32():
 def test_whitening_without_doubt_is_the_plain_likelihood(wine):
     view, _ = staged(wine, setting_for(wine, 12, PROTECTIONS[1], rounds=4), "server")
     shares = view.replay(view.start).shares
-    plain, whitened = (vars(each(view)(shares, 0.0)) for each in (objectives.likelihood, objectives.Whitened(0.0)))
+    plain, whitened = (
+        vars(each(view, shares, 0.0)) for each in (objectives.likelihood, objectives.Whitened(0.0).prepare(view))
+    )
     torch.testing.assert_close(whitened, plain, rtol=1e-3, atol=1e-3)
 
 

@@ -181,7 +181,6 @@ KIND = Measurements(
     diameter=1.0,
     c_a=1.0,
     c_b=1.2,
-    c_2=1.0,
     residual=0.01,
     lipschitz=0.01,
     max_loss=1.0,

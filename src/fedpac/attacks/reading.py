@@ -5,6 +5,7 @@ O is Ĝ moved along that likelihood's slope, so that both have the same slope at
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -41,6 +42,11 @@ def _laplace_score(gap: Tensor, slack: Tensor | None) -> Tensor:
     return ((near - far) / (2 - near - far).clamp_min_(1e-9)).where(near < 1, 1.0).mul_(gap.sign())
 
 
+def _mean_square(values: Sequence[Tensor]) -> Tensor:
+    """As [trial, round]."""
+    return total(each.flatten(2).square().sum(2) for each in values) / sum(each[0, 0].numel() for each in values)
+
+
 @dataclass(frozen=True, eq=False)
 class Sphere:
     """Where the noise has a fixed norm: what the truth leaves of ‖centre − Ĝ‖², as [trial, round, 1, 1]."""
@@ -65,6 +71,7 @@ class Reading:
     centre: Parameters
     slack: Parameters | None
     variance: Tensor  # [trial, round, 1, 1], with a further 1 for each further axis
+    is_noisy: bool
     is_drowned: bool
     is_laplace: bool
     sphere: Sphere | None
@@ -87,7 +94,7 @@ class Reading:
         sphere = None
         if distort := protection.find(Distort):
             sphere = Sphere.of(distort.norm**2 / (1 if scale is None else scale**2), variance, slack, count)
-        return cls(centre, slack, variance, is_drowned, is_laplace, sphere)
+        return cls(centre, slack, variance, bool(variance.any()), is_drowned, is_laplace, sphere)
 
     @property
     def is_gaussian(self) -> bool:
@@ -107,18 +114,17 @@ class Reading:
         plain = self.variance.view(*self.variance.shape[:2], 1, 1)
         if self.is_gaussian:
             return self.centre, plain
-        slacks = self.slack or (None,) * len(update)
-        if not self.is_drowned:  # Each value moves to the nearest one that the upload allows.
+        if not self.is_noisy:  # Each value moves to the nearest one that the upload allows.
             pairs = zip(update, self.centre, self.slack or (), strict=True)
             return tuple(ours.clamp(centre - slack, centre + slack) for ours, centre, slack in pairs), plain
-        unit = (self.variance / (2 if self.is_laplace else 1)).sqrt()
-        scores = []
-        for ours, centre, slack in zip(update, self.centre, slacks, strict=True):
+        unit, scores = (self.variance / (2 if self.is_laplace else 1)).sqrt().clamp_min(1e-15), []
+        for ours, centre, slack in zip(update, self.centre, self.slack or (None,) * len(update), strict=True):
             gap, width = (centre - ours).div_(unit), None if slack is None else slack / unit
             scores.append(
-                _laplace_score(gap, width) if width is None or self.is_laplace else _gaussian_score(gap, width)
+                _laplace_score(gap, width) if self.is_laplace or width is None else _gaussian_score(gap, width)
             )
-        squares = total(each.flatten(2).square().sum(2) for each in scores) / sum(each[0, 0].numel() for each in scores)
-        information = squares.clamp(1e-6, 1).view_as(unit)
+        information = _mean_square(scores).clamp(1e-6, 1).view_as(unit)
+        if not self.is_drowned:  # Far from the truth, the scores tell of the misfit and not of the noise.
+            information = information.where(unit**2 >= _DROWNING**2 * _mean_square(update).view_as(unit), 1)
         moved = tuple(each.mul_(unit / information).add_(ours) for ours, each in zip(update, scores, strict=True))
         return moved, (unit**2 / information).view_as(plain)

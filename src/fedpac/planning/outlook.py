@@ -40,4 +40,5 @@ def estimate_outlook(setting: Setting, goal: Goal, forecast: Forecaster) -> Encr
     if "multiplier" not in goal.family.open:  # Only then is the noise known to meet the leakage cap.
         return outlook_of(setting, is_enough=False)
     setting = forecast.rough_count(setting)
-    return outlook_of(setting, is_enough=forecast(setting).loss.meets(goal.caps.max_utility_loss))
+    has_room = setting.client.samples < forecast.most_samples(setting)
+    return outlook_of(setting, is_enough=has_room or forecast(setting).loss.meets(goal.caps.max_utility_loss))
