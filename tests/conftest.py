@@ -1,3 +1,6 @@
+import os
+from pathlib import Path
+
 import pytest
 from support import SMALL
 
@@ -29,3 +32,11 @@ def small_plan():
     plan = fedpac.plan("breast-cancer", max_leakage=0.3, max_utility_loss=0.25, **SMALL)
     assert plan.status == "certified"
     return plan
+
+
+@pytest.fixture(scope="session")
+def public_tables():
+    """The folder with the UCI files of Adult, German Credit and Heart Disease."""
+    if not os.environ.get("FEDPAC_TEST_DATA"):
+        pytest.skip("FEDPAC_TEST_DATA does not name a folder with the UCI tables")
+    return Path(os.environ["FEDPAC_TEST_DATA"])

@@ -1,9 +1,47 @@
 """Labelled records as the user gave them, before any split or encoding."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+
+Kind: TypeAlias = Literal["numeric", "date", "categorical"]
+
+
+def canonical(name: str) -> str:
+    """Names of columns, categories and classes that differ only in spaces and letter case are the same."""
+    return " ".join(name.split()).casefold()
+
+
+@dataclass(frozen=True)
+class Feature:
+    """A column that the model may use. A date is held as days since 1970, and a category as its index."""
+
+    name: str
+    kind: Kind = "numeric"
+    levels: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Roles:
+    """What the other columns were taken for. None where there is no such column."""
+
+    label: str | None = None
+    positive: tuple[str, ...] = ()  # The labels that were merged into "yes". The rest are "no".
+    site: str | None = None
+    group: str | None = None
+    dropped: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What a plan or other data has already settled, so that a further file is read alike and not guessed at."""
+
+    kinds: Mapping[str, Kind]  # By column name. Empty for images.
+    classes: tuple[str, ...]
+    roles: Roles
 
 
 @dataclass(frozen=True, eq=False)
@@ -11,12 +49,18 @@ class Dataset:
     """What `fedpac.load` returns. Pass it to `plan`, `audit` or `train`."""
 
     name: str
-    features: NDArray[np.float64] = field(repr=False)  # [record, column]
+    features: NDArray[np.floating] = field(repr=False)  # [record, column], with NaN where a value is missing
     labels: NDArray[np.int64] = field(repr=False)  # [record], indices into `classes`
     classes: tuple[str, ...]
-    columns: tuple[str, ...] = field(repr=False)  # Empty for images.
-    image_shape: tuple[int, int] | None = None
+    columns: tuple[Feature, ...] = field(repr=False)  # Empty for images.
+    image_shape: tuple[int, ...] | None = None  # Height and width, then 3 for colour. Pixels lie in [0, 1].
     public: bool = False  # Only published records may appear in a report unasked.
+    site_names: tuple[str, ...] = ()  # Empty where the records are one pool.
+    sites: NDArray[np.int64] | None = field(default=None, repr=False)  # [record], indices into `site_names`
+    groups: NDArray[np.int64] | None = field(default=None, repr=False)  # [record]: its person, counted from 0
+    roles: Roles = Roles()
+    guesses: tuple[str, ...] = field(default=(), repr=False)  # Every guess that reading made, as a sentence.
+    notices: tuple[str, ...] = field(default=(), repr=False)  # Those that every result should repeat.
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -59,8 +59,8 @@ class Encoding(Section):
             image = Image(shape=data.image_shape, means=tuple(means.tolist()), scale=scale or 1.0)
             return cls(classes=data.classes, columns=(), image=image)
         columns = tuple(
-            Column(name=name, mean=mean, scale=deviation or 1.0)
-            for name, mean, deviation in zip(data.columns, means.tolist(), deviations.tolist(), strict=True)
+            Column(name=column.name, mean=mean, scale=deviation or 1.0)
+            for column, mean, deviation in zip(data.columns, means.tolist(), deviations.tolist(), strict=True)
         )
         return cls(classes=data.classes, columns=columns, image=None)
 
@@ -74,7 +74,7 @@ class Encoding(Section):
         for part, ours, theirs in (
             ("classes", self.classes, data.classes),
             ("image sizes", self.image.shape if self.image else None, data.image_shape),
-            ("columns", tuple(column.name for column in self.columns), data.columns),
+            ("columns", tuple(column.name for column in self.columns), tuple(each.name for each in data.columns)),
         ):
             if ours != theirs:
                 raise InputError(f"The plan was made for other data: its {part} are not those of {data.name}.")

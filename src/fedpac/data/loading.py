@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fedpac import checks
-from fedpac.data.dataset import Dataset
+from fedpac.data.dataset import Dataset, Feature
 from fedpac.errors import InputError
 
 Source: TypeAlias = Dataset | str | tuple[ArrayLike, ArrayLike]
@@ -41,7 +41,7 @@ def _built_in(name: str) -> Dataset:
     labels = bunch.target_names[bunch.target]
     if name == "digits":
         return replace(_from_arrays(bunch.images / 16, labels), name=name, public=True)
-    columns = tuple(str(column) for column in bunch.feature_names)
+    columns = tuple(Feature(str(column)) for column in bunch.feature_names)
     return replace(_from_arrays(bunch.data, labels), name=name, columns=columns, public=True)
 
 
@@ -54,7 +54,7 @@ def _from_arrays(x: ArrayLike, y: ArrayLike) -> Dataset:
         features=values.reshape(len(values), -1),
         labels=labels,
         classes=classes,
-        columns=() if is_image else tuple(f"column {index + 1}" for index in range(values.shape[1])),
+        columns=() if is_image else tuple(Feature(f"column {index + 1}") for index in range(values.shape[1])),
         image_shape=(values.shape[1], values.shape[2]) if is_image else None,
     )
 
