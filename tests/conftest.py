@@ -1,5 +1,5 @@
 import pytest
-from support import SMALL
+from support import SMALL_PLAN
 
 import fedpac
 from fedpac.auditing.bench import Bench
@@ -26,6 +26,6 @@ def wine(engine):
 @pytest.fixture(scope="session")
 def small_plan():
     """A certified plan that takes seconds."""
-    plan = fedpac.plan("breast-cancer", max_leakage=0.3, max_utility_loss=0.25, **SMALL)
+    plan = fedpac.plan("breast-cancer", **SMALL_PLAN)
     assert plan.status == "certified"
     return plan

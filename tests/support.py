@@ -16,6 +16,7 @@ from fedpac.training.client import Client
 from fedpac.training.federation import Setting
 
 SMALL = {"model": "mlp:8", "rounds": 6, "quiet": True}
+SMALL_PLAN = {"max_leakage": 0.3, "max_utility_loss": 0.25, "model": "linear", "rounds": 3, "quiet": True}
 NOISY = "gaussian:clip=1,multiplier=2"
 
 

@@ -7,6 +7,7 @@ import fedpac
 from fedpac.planning.families import parse_families
 
 QUICK = {"model": "linear", "rounds": 4, "quiet": True}
+pytestmark = pytest.mark.xdist_group("families")
 CAPS = {"max_leakage": 0.25, "max_utility_loss": 0.15}
 
 

@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 
 import pytest
-from support import SMALL, blobs
+from support import SMALL, SMALL_PLAN, blobs
 
 import fedpac
 from fedpac.api import recipe
@@ -13,7 +13,7 @@ from fedpac.cli import main
 
 
 def without_time(result):
-    return result.model_dump(exclude={"cost": {"seconds"}})
+    return result.model_dump(exclude={"cost": {"seconds"}, "families": {"__all__": {"cost": {"seconds"}}}})
 
 
 @pytest.fixture(scope="module")
@@ -21,6 +21,7 @@ def digits_plan():
     return fedpac.plan("digits", quiet=True)
 
 
+@pytest.mark.xdist_group("digits")
 def test_digits_is_certified_at_160_records_or_fewer(digits_plan):
     plan = digits_plan
     assert (plan.status, plan.caps.max_leakage, plan.caps.max_utility_loss) == ("certified", 0.15, 0.1)
@@ -31,6 +32,7 @@ def test_digits_is_certified_at_160_records_or_fewer(digits_plan):
     assert sum(point.is_reported for point in plan.map) == 1
 
 
+@pytest.mark.xdist_group("digits")
 def test_the_digits_plan_keeps_its_caps_on_other_seeds(digits_plan):
     audit = fedpac.audit("digits", plan=digits_plan, seed=1, trials=48, quiet=True)
     assert audit.leakage.mean < 0.15 and audit.utility_loss.mean < 0.1
@@ -57,9 +59,8 @@ def test_caps_that_the_advice_calls_reachable_are_certified():
 
 
 def test_the_same_seed_gives_the_same_plan_and_another_does_not(small_plan):
-    caps = {"max_leakage": 0.3, "max_utility_loss": 0.25}
-    assert without_time(fedpac.plan("breast-cancer", **caps, **SMALL)) == without_time(small_plan)
-    assert fedpac.plan("breast-cancer", seed=1, **caps, **SMALL).leakage.mean != small_plan.leakage.mean
+    assert without_time(fedpac.plan("breast-cancer", **SMALL_PLAN)) == without_time(small_plan)
+    assert fedpac.plan("breast-cancer", seed=1, **SMALL_PLAN).leakage.mean != small_plan.leakage.mean
 
 
 def test_the_test_part_has_no_say_before_the_certificate(small_plan, monkeypatch):
@@ -70,7 +71,7 @@ def test_the_test_part_has_no_say_before_the_certificate(small_plan, monkeypatch
         return data, replace(test, labels=test.labels[::-1].copy())
 
     monkeypatch.setattr(recipe, "split", with_wrong_test_labels)
-    plan = fedpac.plan("breast-cancer", max_leakage=0.3, max_utility_loss=0.25, **SMALL)
+    plan = fedpac.plan("breast-cancer", **SMALL_PLAN)
     assert plan.status == "not_certified"
     assert (plan.protection, plan.training) == (small_plan.protection, small_plan.training)
     assert [each.samples for each in plan.candidates] == [each.samples for each in small_plan.candidates]
@@ -78,7 +79,7 @@ def test_the_test_part_has_no_say_before_the_certificate(small_plan, monkeypatch
 
 def test_an_epsilon_cap_sets_the_noise_when_it_binds(small_plan):
     assert small_plan.dp.epsilon > 3.3
-    plan = fedpac.plan("breast-cancer", max_leakage=0.3, max_utility_loss=0.25, max_epsilon=3.3, **SMALL)
+    plan = fedpac.plan("breast-cancer", max_epsilon=3.3, **SMALL_PLAN)
     assert plan.status == "certified" and 3.25 < plan.dp.epsilon <= 3.3
 
 
