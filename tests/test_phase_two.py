@@ -21,10 +21,10 @@ from fedpac.auditing.reconstructions import reconstruct, with_decoy_pool
 from fedpac.data.split import Records, split
 from fedpac.errors import AttackError
 from fedpac.models.dense import DenseNetwork
-from fedpac.sections.phase_two import LearningCurve, LearningPoint, PhaseTwo
 from fedpac.progress import Progress
 from fedpac.report import page
 from fedpac.report.learning_curves import learning_curves
+from fedpac.sections.phase_two import LearningCurve, LearningPoint, PhaseTwo
 from fedpac.seeds import Seed
 from fedpac.training.evaluation import error_rates, mistakes
 
