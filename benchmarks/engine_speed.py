@@ -29,7 +29,7 @@ from fedpac.protections.base import Schedule
 from fedpac.protections.spec import parse_protection
 from fedpac.seeds import Seed
 from fedpac.training.client import Client
-from fedpac.training.federation import Setting
+from fedpac.training.setting import Setting
 
 NOISY = "gaussian:clip=3,multiplier=2.8"
 CASES = [(8, NOISY, 0.67, 192), (100, NOISY, 0.67, 32), (8, "none", 0.2, 192), (100, "none", 0.2, 32)]

@@ -13,7 +13,7 @@ from fedpac.protections.base import Schedule
 from fedpac.protections.spec import parse_protection
 from fedpac.seeds import Seed
 from fedpac.training.client import Client
-from fedpac.training.federation import Setting
+from fedpac.training.setting import Setting
 
 SMALL = {"model": "mlp:8", "rounds": 6, "quiet": True}
 SMALL_PLAN = {"max_leakage": 0.3, "max_utility_loss": 0.25, "model": "linear", "rounds": 3, "quiet": True}

@@ -27,7 +27,7 @@ from fedpac.results import assumptions
 from fedpac.results.kinds import Measured, Plan, Result
 from fedpac.sections import Bound, Cost, Scope, Site
 from fedpac.seeds import Seed
-from fedpac.training.federation import Setting
+from fedpac.training.setting import Setting
 from fedpac.training.reference import Reference, train_reference
 from fedpac.training.tuning import tune_learning_rate
 

@@ -15,7 +15,7 @@ from fedpac.planning.planner import Searched, find_plan
 from fedpac.results.kinds import Plan
 from fedpac.sections import Bound, Caps, Cost
 from fedpac.sections.search import FamilyResult
-from fedpac.training.federation import Setting
+from fedpac.training.setting import Setting
 
 _EPSILON_RANGE = (1e-6, 1e9)
 
@@ -39,7 +39,7 @@ def _family_result(job: Job, searched: Searched, alpha: float) -> FamilyResult:
         protection=setting.client.protection.spec,
         training=setting.training,
         leakage=Bound(mean=findings.leakage.mean, upper=findings.leakage.upper),
-        utility_loss=Bound(mean=findings.utility_loss.mean, upper=findings.utility_loss.upper),
+        utility_loss=Bound(mean=searched.utility_loss.mean, upper=searched.utility_loss.upper),
         dp=setting.privacy(job.recipe.delta),
         cost=Cost(bytes_per_upload=setting.upload_bytes, seconds=round(searched.seconds, 1)),
         candidates=searched.candidates,

@@ -17,7 +17,7 @@ from fedpac.results.kinds import Plan
 from fedpac.results.storage import read_result
 from fedpac.sections import Attacker, Metric, Seeds
 from fedpac.training.client import Client
-from fedpac.training.federation import Setting
+from fedpac.training.setting import Setting
 from fedpac.training.tuning import LEARNING_RATE_RANGE, usual_learning_rate
 
 PlanSource: TypeAlias = Plan | str | PathLike[str]

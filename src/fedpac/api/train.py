@@ -24,7 +24,8 @@ from fedpac.results.storage import FORMAT
 from fedpac.sections.paper import Paper
 from fedpac.training.encrypted import cipher_mean
 from fedpac.training.evaluation import constant_mistakes, error_rates, mistakes
-from fedpac.training.federation import Setting, checked_rounds, draw_clients
+from fedpac.training.federation import checked_rounds, draw_clients
+from fedpac.training.setting import Setting
 
 
 def _model_file(recipe: Recipe, weights: Parameters) -> bytes:

@@ -26,12 +26,23 @@ class Descent:
     softness: float = 0.1  # Of the ReLU masks.
     optimiser: Literal["adam", "adagrad"] = "adam"
     start: Callable[[View], Tensor] | None = None
+    likeness: float = 0.0  # The correlation that the prior assumes between one person's rows.
 
     def schedule(self, step: int) -> tuple[float, float]:
         """The step's size and its doubt."""
         done = step / max(self.steps - 1, 1)
         decay = 0.51 + 0.49 * math.cos(math.pi * done) if self.optimiser == "adam" else 1.0
         return self.rate * decay, self.doubt[0] * (self.doubt[1] / self.doubt[0]) ** done
+
+    def _decorrelated(self, view: View, offsets: Tensor) -> Tensor:
+        """The inverse of the rows' correlation matrix, applied to each person."""
+        if not self.likeness or view.used is None:
+            return offsets
+        rows = offsets.unflatten(3, (-1, view.client.schedule.rows))
+        has = view.used.amax(1, keepdim=True).unflatten(3, rows.shape[3:]) > 0
+        shared = self.likeness / (1 + self.likeness * (has.sum(4, keepdim=True) - 1))
+        decorrelated: Tensor = (rows - shared * (rows * has).sum(4, keepdim=True) * has) / (1 - self.likeness)
+        return decorrelated.flatten(3)
 
     def __call__(self, view: View) -> Tensor:
         """Rebuild the records, as [trial, 1, feature, record]."""
@@ -48,7 +59,9 @@ class Descent:
             near, update = view.following(records)
             slope = update.pull_back(objective(near, update.shares, doubt), self.softness)
             if self.prior_weight:
-                slope.add_(view.prior.slope(records - centres, view.labels), alpha=self.prior_weight)
+                slope.add_(
+                    view.prior.slope(self._decorrelated(view, records - centres), view.labels), alpha=self.prior_weight
+                )
             if self.optimiser == "adam":
                 first.lerp_(slope, 1 - MOMENTUM)
                 second.lerp_(slope.square_(), 1 - SECOND_MOMENTUM)

@@ -122,8 +122,11 @@ class Remainders:
     def fit_pairs(self, records: slice, candidates: Factors, used: Tensor | None) -> Tensor:
         """The same for some records and every candidate in their place: [trial, round, record, candidate]."""
         fit = self.__shares.select(records).inner_pairs(candidates)
-        fit.add_(candidates.inner_each(self.__unexplained).sub_(candidates.squared_norms, alpha=0.5))
-        return fit if used is None else fit.mul_(used[..., records].mT)
+        cross = candidates.inner_each(self.__unexplained)
+        if used is None:
+            return fit.add_(cross.sub_(candidates.squared_norms, alpha=0.5))
+        weights = used[..., records].mT
+        return fit.add_(cross).addcmul_(weights, candidates.squared_norms, value=-0.5).mul_(weights)
 
     def first_layer_bias(self) -> Tensor:
         """The bias column of each record's first layer, as [trial, round, out, record]."""

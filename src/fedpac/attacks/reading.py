@@ -77,7 +77,7 @@ class Reading:
     sphere: Sphere | None
 
     @classmethod
-    def of(cls, upload: Upload, client: Client, peer_noise: Parameters | None = None, peers: int = 0) -> "Reading":
+    def of(cls, upload: Upload, client: Client, peer_noise: Parameters | None = None, peers: float = 0) -> "Reading":
         """A whole-update clip is divided out. Its factor is one number a round, which the attacker is granted."""
         centre, slack, protection = upload.values, upload.slack, client.protection
         variance = (centre[0].new_zeros(*centre[0].shape[:2], 1, 1) + upload.variance) * (1 + peers)
@@ -90,7 +90,9 @@ class Reading:
         usual = clip.norm * schedule.local_steps / schedule.divisor / count ** (1 / clip.order) if clip else math.inf
         is_drowned = client.deviation >= _DROWNING * usual
         noises = [each for each in protection.mechanisms if each.deviation(schedule, count) or isinstance(each, Own)]
-        is_laplace = [type(each) for each in noises] == [Laplace] and schedule.local_steps + peers == 1 and is_drowned
+        is_laplace = (
+            [type(each) for each in noises] == [Laplace] and schedule.local_steps == 1 and not peers and is_drowned
+        )
         sphere = None
         if distort := protection.find(Distort):
             sphere = Sphere.of(distort.norm**2 / (1 if scale is None else scale**2), variance, slack, count)

@@ -16,10 +16,10 @@ from fedpac.attacks.objectives import Whitened, cosine, early_likelihood, euclid
 from fedpac.attacks.prior import Prior
 from fedpac.attacks.view import SIGNAL_RECORDS, View
 from fedpac.errors import AttackError
-from fedpac.protections.chain import Chain
 from fedpac.protections.distort import Distort
 from fedpac.protections.own import Own
 from fedpac.sections import Attacker
+from fedpac.training.client import Client
 
 Member: TypeAlias = Callable[[View], Tensor]
 
@@ -29,6 +29,8 @@ COLUMN_SEARCH = "column-search"
 CLOSED_FORM = "closed-form"
 EXACT_NORM = "exact-norm"
 NOISE_BLIND = "noise-blind"
+ROWS_APART = "rows-apart"
+ROWS_ALIKE = "rows-alike"
 
 _plain = partial(Descent, steps=50, prior_weight=0.0, softness=0.0)
 _SHARED: dict[str, Member] = {
@@ -38,6 +40,8 @@ _SHARED: dict[str, Member] = {
     COLUMN_SEARCH: ColumnSearch(Descent(likelihood, steps=40, rate=0.35)),
     EXACT_NORM: lambda view: Descent(exact_norm, steps=150, rate=0.25, doubt=(1.0, 0.03))(view.at_face_value()),
     NOISE_BLIND: Descent(noise_blind, steps=120, doubt=(0.3, 0.001)),
+    ROWS_APART: Descent(likelihood, steps=60, doubt=(0.3, 0.001)),
+    ROWS_ALIKE: Descent(likelihood, steps=30, rate=0.35, likeness=0.8),
     "euclidean-adam": _plain(euclidean),
     "euclidean-adagrad": _plain(euclidean, optimiser="adagrad"),
     "cosine-adam": _plain(cosine),
@@ -63,23 +67,25 @@ SUITES: dict[Attacker, dict[str, Member]] = {
 }
 
 CORE: dict[Attacker, tuple[str, ...]] = {
-    "server": (GAUSSIAN_PRIOR, NOISE_BLIND),
-    "informed": (GAUSSIAN_PRIOR, "auxiliary-records", CLOSED_FORM, COLUMN_SEARCH, EXACT_NORM, NOISE_BLIND),
+    "server": (GAUSSIAN_PRIOR, NOISE_BLIND, ROWS_ALIKE),
+    "informed": (GAUSSIAN_PRIOR, "auxiliary-records", CLOSED_FORM, COLUMN_SEARCH, EXACT_NORM, NOISE_BLIND, ROWS_ALIKE),
 }
 """The members that run wherever they apply, whatever the pilot finds."""
 
-FOR_CLEAN_UPLOADS: dict[Attacker, tuple[str, ...]] = {
-    "server": (GAUSSIAN_PRIOR_LONG, "whitened", "whitened-fine"),
-    "informed": (CLOSED_FORM,),
-}
-"""The members that run on unprotected uploads for the pictures, and for the server's control."""
+
+def for_clean_uploads(attacker: Attacker, client: Client) -> tuple[str, ...]:
+    """The members that run on unprotected uploads for the pictures, and for the server's control."""
+    if attacker == "server":
+        return GAUSSIAN_PRIOR_LONG, "whitened", "whitened-fine"
+    return (CLOSED_FORM, ROWS_APART) if client.schedule.rows > 1 else (CLOSED_FORM,)
 
 
-def applicable(members: Iterable[str], prior: Prior, protection: Chain) -> tuple[str, ...]:
+def applicable(members: Iterable[str], prior: Prior, client: Client) -> tuple[str, ...]:
     needs = {
         COLUMN_SEARCH: prior.levels,
-        EXACT_NORM: protection.find(Distort),
-        NOISE_BLIND: protection.find(Own),
+        EXACT_NORM: client.protection.find(Distort),
+        NOISE_BLIND: client.protection.find(Own),
+        **dict.fromkeys((ROWS_APART, ROWS_ALIKE), client.schedule.rows > 1),
     }
     return tuple(name for name in members if needs.get(name, True))
 
@@ -105,7 +111,16 @@ class Suite:
 
     def attack(self, view: View) -> list[Tensor]:
         """Each member's reconstruction."""
-        rebuilt = [SUITES[self.attacker][name](view) for name in self.members]
+        whole = view.one_row_each()  # A person's like rows leak together what no one of them would.
+
+        def run(name: str) -> Tensor:
+            member = SUITES[self.attacker][name]
+            if whole is view or name in (ROWS_APART, ROWS_ALIKE):
+                return member(view)
+            moves = (member(whole) - whole.blind).repeat_interleave(view.client.schedule.rows, 3)
+            return view.prior.confine(view.blind + moves)
+
+        rebuilt = [run(name) for name in self.members]
         for name, records in zip(self.members, rebuilt, strict=True):
             if not records.isfinite().all():
                 raise AttackError(

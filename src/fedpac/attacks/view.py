@@ -9,7 +9,7 @@ from fedpac.attacks.observation import Remainders, Uploads
 from fedpac.attacks.path import PathFinder
 from fedpac.attacks.prior import Prior
 from fedpac.attacks.reading import Reading, Sphere
-from fedpac.attacks.written_out import WrittenOut, by_record
+from fedpac.attacks.written_out import WrittenOut, by_person
 from fedpac.models.factors import Factors, Parameters, over_steps
 from fedpac.training.client import Client, Hand, Update
 
@@ -17,7 +17,7 @@ SIGNAL_RECORDS = 64
 
 
 def _shared_shares(client: Client, weights: Parameters, records: Tensor, labels: Tensor) -> Factors:
-    return client.update(weights, records.expand(len(weights[0]), -1, -1, -1), labels).shares
+    return client.by_row.update(weights, records.expand(len(weights[0]), -1, -1, -1), labels).shares
 
 
 def typical_signal(client: Client, weights: Parameters, prior: Prior) -> Tensor:
@@ -36,17 +36,18 @@ def typical_signal(client: Client, weights: Parameters, prior: Prior) -> Tensor:
 class View:
     client: Client
     weights: Parameters  # [trial, round × step, ...]
-    used: Tensor | None  # [trial, round × step, 1, record]. None where every step uses all.
+    used: Tensor | None  # [trial, round × step, 1, record]: each row's weight, or 0. None where all are 1.
     observation: Uploads | Remainders | WrittenOut
     noise_variance: Tensor  # [trial, round, 1, 1]
     signal: Tensor  # See `typical_signal`.
-    labels: Tensor  # [trial, 1, record], sorted
+    labels: Tensor  # [trial, 1, record], sorted by the class of their person
     prior: Prior
     blind: Tensor  # [trial, 1, feature, record]
     start: Tensor  # The blind guess, jittered where equal guesses in one sum could never part.
     sphere: Sphere | None = None
     reading: Reading | None = None  # Where the observation only stands in for it, near some candidate.
     find_path: PathFinder | None = None  # Where the weights are only those of some candidate's local steps.
+    person_classes: Tensor | None = None  # [trial, 1, person], for the informed attacker
 
     @property
     def rounds(self) -> int:
@@ -79,8 +80,17 @@ class View:
         if isinstance(self.observation, Uploads):
             values, variance = self.reading.around(shares.summed(self.rounds))
             return replace(self, observation=Uploads(values), noise_variance=variance)
-        values, variance = self.reading.around(by_record(shares, self.rounds))
+        values, variance = self.reading.around(by_person(shares, self.rounds, self.client.schedule.rows))
         return replace(self, observation=WrittenOut(values), noise_variance=variance)
+
+    def one_row_each(self) -> "View":
+        """The informed attacker's view, taking each person for one record that all their rows resemble."""
+        rows = self.client.schedule.rows
+        if rows == 1 or self.person_classes is None or self.used is None:
+            return self
+        used, guess = self.used.unflatten(3, (-1, rows)).sum(4).round(), self.prior.medians_for(self.person_classes)
+        view = replace(self, client=self.client.by_row, used=used, labels=self.person_classes, blind=guess, start=guess)
+        return view.around(view.replay(guess).shares) if view.reading else view
 
     def at_face_value(self) -> "View":
         """The view that takes compressed values for exact ones."""
@@ -109,5 +119,5 @@ class View:
         unexplained = tuple(map(torch.sub, seen.values, shares.summed(self.rounds)))
         if self.client.schedule.local_steps == 1:
             return view, Remainders(unexplained, shares)
-        own = by_record(shares, self.rounds)
+        own = by_person(shares, self.rounds)
         return view, WrittenOut(tuple(each.add_(rest[:, :, None]) for each, rest in zip(own, unexplained, strict=True)))

@@ -1,7 +1,7 @@
-"""One observation per record, written out in full.
+"""One observation per person, written out in full.
 
-`Remainders` answers the same questions and is far smaller, but its algebra needs one step a round
-and a likelihood that is Gaussian.
+`Remainders` answers the same questions and is far smaller, but its algebra needs one row a person, one
+step a round, and a likelihood that is Gaussian.
 """
 
 from dataclasses import dataclass
@@ -14,31 +14,35 @@ from fedpac.attacks.observation import Loss, Uploads
 from fedpac.models.factors import Factors, Parameters, summed_like, total
 
 
-def _turned(tensor: Tensor, views: int, rounds: int) -> Tensor:
-    """From [trial, round × step, width, record] to [trial, round × record, width, step]."""
-    return torch.unflatten(tensor.expand(-1, views, -1, -1), 1, (rounds, -1)).transpose(2, 4).flatten(1, 2)
+def _turned(tensor: Tensor, views: int, rounds: int, rows: int) -> Tensor:
+    """From [trial, round × step, width, person × row] to [trial, round × person, width, step × row]."""
+    trials, _, width, records = tensor.shape
+    apart = tensor.expand(-1, views, -1, -1).reshape(trials, rounds, -1, width, records // rows, rows)
+    return apart.transpose(2, 4).reshape(trials, rounds * (records // rows), width, -1)
 
 
-def _turned_back(tensor: Tensor, rounds: int) -> Tensor:
-    return torch.unflatten(tensor, 1, (rounds, -1)).transpose(2, 4).flatten(1, 2).contiguous()
+def _turned_back(tensor: Tensor, rounds: int, rows: int) -> Tensor:
+    trials, _, width, parts = tensor.shape
+    apart = tensor.reshape(trials, rounds, -1, width, parts // rows, rows)
+    return apart.transpose(2, 4).reshape(trials, rounds * (parts // rows), width, -1).contiguous()
 
 
-def _steps_as_records(shares: Factors, rounds: int) -> Factors:
-    """A record's steps add up as an upload's records do, so each record of each round becomes a view."""
-    views = shares.errors[0].shape[1]
-    return Factors(*(tuple(_turned(each, views, rounds) for each in part) for part in (shares.errors, shares.inputs)))
+def _parts_as_records(shares: Factors, rounds: int, rows: int) -> Factors:
+    """A person's steps and rows add up as an upload's records do, so each person of each round becomes a view."""
+    views, parts = shares.errors[0].shape[1], (shares.errors, shares.inputs)
+    return Factors(*(tuple(_turned(each, views, rounds, rows) for each in part) for part in parts))
 
 
-def by_record(shares: Factors, rounds: int) -> Parameters:
-    """Each record's share of each round's upload, as [trial, round, record, out, in + 1]."""
-    layers = _steps_as_records(shares, rounds).layers
+def by_person(shares: Factors, rounds: int, rows: int = 1) -> Parameters:
+    """Each person's share of each round's upload, as [trial, round, person, out, in + 1]."""
+    layers = _parts_as_records(shares, rounds, rows).layers
     sums = (error * given.mT if error.shape[3] == 1 else error @ given.mT for error, given in layers)
     return tuple(each.unflatten(1, (rounds, -1)) for each in sums)
 
 
 @dataclass(frozen=True, eq=False)
 class WrittenOut:
-    values: Parameters  # [trial, round, record, out, in + 1]
+    values: Parameters  # [trial, round, person, out, in + 1]
 
     @property
     def _rounds(self) -> int:
@@ -47,6 +51,9 @@ class WrittenOut:
     @cached_property
     def _as_views(self) -> Uploads:
         return Uploads(tuple(layer.flatten(1, 2) for layer in self.values))
+
+    def _rows(self, candidate: Factors) -> int:
+        return candidate.errors[0].shape[3] // self.values[0].shape[2]
 
     def _per_record(self, tensor: Tensor) -> Tensor:
         return tensor.view(len(tensor), self._rounds, 1, -1)
@@ -60,20 +67,21 @@ class WrittenOut:
             alpha, beta = loss(each := self._per_record(own), self._per_record(cross))
             return alpha.expand_as(each).reshape(own.shape), beta.expand_as(each).reshape(own.shape)
 
-        slope = self._as_views.slope(_steps_as_records(candidate, self._rounds), of_views)
+        rows = self._rows(candidate)
+        slope = self._as_views.slope(_parts_as_records(candidate, self._rounds, rows), of_views)
         inputs = zip(slope.inputs, candidate.inputs, strict=True)
         return Factors(
-            tuple(_turned_back(each, self._rounds) for each in slope.errors),
-            tuple(summed_like(_turned_back(each, self._rounds), given) for each, given in inputs),
+            tuple(_turned_back(each, self._rounds, rows) for each in slope.errors),
+            tuple(summed_like(_turned_back(each, self._rounds, rows), given) for each, given in inputs),
         )
 
     def fit(self, candidate: Factors) -> Tensor:
-        pairs = zip(self.values, by_record(candidate, self._rounds), strict=True)
+        pairs = zip(self.values, by_person(candidate, self._rounds, self._rows(candidate)), strict=True)
         return total(seen.sub(ours, alpha=0.5).mul_(ours).sum((3, 4)) for seen, ours in pairs)[:, :, None]
 
     def fit_pairs(self, records: slice, candidates: Factors, used: Tensor | None) -> Tensor:
         rounds, values = self._rounds, [layer[:, :, records] for layer in self.values]
-        by_step = _steps_as_records(candidates, rounds)
+        by_step = _parts_as_records(candidates, rounds, 1)
         trials, _, count = values[0].shape[:3]
         steps = by_step.errors[0].shape[3]
         uses = values[0].new_ones(trials, rounds * steps, 1, count) if used is None else used[..., records]

@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+from numpy.typing import NDArray
+
 from fedpac.attacks.prior import Prior
 from fedpac.data.split import Development
 from fedpac.engine import Engine
@@ -17,6 +20,8 @@ class Bench:
     data: Development
     metric: Metric
     alpha: float  # 1 − confidence
+    may_attack: NDArray[np.bool_] | None = None  # [person] in the pool. None for all.
+    folds: tuple["Bench", ...] = ()  # Where the prior comes from a site's own records, a trial uses one of these.
 
     @cached_property
     def prior(self) -> Prior:

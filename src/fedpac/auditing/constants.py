@@ -13,7 +13,8 @@ from fedpac.data.split import Development
 from fedpac.randomness import TrialStreams
 from fedpac.sections.paper import Constants
 from fedpac.seeds import Seed
-from fedpac.training.federation import Setting, checked_rounds, draw_clients, gather
+from fedpac.training.federation import checked_rounds, draw_clients, gather
+from fedpac.training.setting import Setting
 
 _PAIRED_RECORDS = 128
 _LOSS_RECORDS = 2048

@@ -1,16 +1,16 @@
 """Check that the attacks work at all, because a failed attack is never evidence of privacy."""
 
-from collections.abc import Collection
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import replace
 
-from fedpac.attacks.suite import FOR_CLEAN_UPLOADS, GAUSSIAN_PRIOR
+from fedpac.attacks.suite import GAUSSIAN_PRIOR, ROWS_APART, for_clean_uploads
 from fedpac.auditing.bench import Bench
 from fedpac.auditing.selection import core_suite, pilot_trials
 from fedpac.auditing.trials import Trials, run_trials
 from fedpac.protections.chain import UNPROTECTED
 from fedpac.sections import LEAST_CONTROL, LEAST_SERVER_LEAD, Attacker, Control
 from fedpac.seeds import Seed
-from fedpac.training.federation import Setting
+from fedpac.training.setting import Setting
 from fedpac.training.tuning import tune_learning_rate, usual_learning_rate
 
 _TRIALS = 8
@@ -25,16 +25,20 @@ def unprotected(bench: Bench, setting: Setting, seed: Seed) -> Setting:
     return tune_learning_rate(bench.engine, bare, bench.data, bench.metric, seed)
 
 
-def run_control(bench: Bench, bare: Setting, attackers: Collection[Attacker], seed: Seed) -> Control:
-    def attack(attacker: Attacker, members: tuple[str, ...]) -> Trials:
-        suite = replace(core_suite(bench, bare, attacker, seed), members=members)
-        return run_trials(bench, bare, suite, seed, range(pilot_trials(attacker, bare, _TRIALS)))
+def run_control(bench: Bench, sites: Sequence[Setting], attackers: Set[Attacker], seed: Seed) -> Control:
+    """The attacks must work at each of these unprotected sites."""
+
+    def attack(attacker: Attacker, members: tuple[str, ...]) -> Iterator[Trials]:
+        for bare in sites:
+            suite = replace(core_suite(bench, bare, attacker, seed), members=members)
+            yield run_trials(bench, bare, suite, seed, range(pilot_trials(attacker, bare, _TRIALS)))
 
     # The descent alone: the closed form is exact here, and would hide that the search under noise is broken.
-    informed = float(attack("informed", (GAUSSIAN_PRIOR,)).means().min())
-    lead = None
-    if list(attackers) == ["server"]:
-        server = attack("server", FOR_CLEAN_UPLOADS["server"])
-        lead = float(server.means()[0] - server.floor.mean())
+    client = sites[0].client
+    descent = ROWS_APART if client.schedule.rows > 1 else GAUSSIAN_PRIOR
+    informed, lead = min(float(each.means().min()) for each in attack("informed", (descent,))), None
+    if attackers == {"server"}:
+        runs = attack("server", for_clean_uploads("server", client))
+        lead = min(float(each.means()[0] - each.floor.mean()) for each in runs)
     passed = informed >= LEAST_CONTROL and (lead is None or lead >= LEAST_SERVER_LEAD)
     return Control(passed=passed, informed=informed, server_over_floor=lead)

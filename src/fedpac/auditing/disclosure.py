@@ -10,13 +10,14 @@ from torch import Tensor
 from fedpac.attacks.auxiliary import AuxiliaryRecords
 from fedpac.attacks.view import View
 from fedpac.auditing.bench import Bench
+from fedpac.auditing.run import Run, is_factored
 from fedpac.auditing.scoring import Values
 from fedpac.auditing.selection import core_suite, pilot_trials
-from fedpac.auditing.staging import Run, is_factored, trial_floats
+from fedpac.auditing.staging import trial_floats
 from fedpac.errors import AttackError
 from fedpac.sections.paper import Disclosure
 from fedpac.seeds import Seed
-from fedpac.training.federation import Setting
+from fedpac.training.setting import Setting
 
 _TRIALS = 12
 _COSTLY_TRIALS = 4
@@ -61,23 +62,26 @@ def _outsiders(bench: Bench, labels: Tensor, seed: Seed, trials: range) -> Tenso
 def _count(bench: Bench, setting: Setting, shares: Values, seed: Seed, trials: range) -> Values:
     """Per class: the targets, those called members, outsiders called members, and labels guessed right."""
     run = Run.simulate(bench, setting, seed, trials)
-    truth, labels, used = run.targets(range(bench.data.classes))
-    guess, outsiders = bench.prior.medians_for(labels), _outsiders(bench, labels, seed, trials)
-    members = run.informed_view(truth.records, labels, used, guess, held=True)
-    inside = _took_part(members, truth.records)
-    outside = _took_part(run.informed_view(outsiders, labels, used, guess, held=False), outsiders)
-    evidence = _label_evidence(members, np.log(shares))
+    people = run.targets(range(bench.data.classes))
+    outsiders = _outsiders(bench, people.truth.labels, seed, trials)
+    members = run.informed_view(people, people.truth.records, held=True)
+    inside = _took_part(members, people.truth.records)
+    outside = _took_part(run.informed_view(people, outsiders, held=False), outsiders)
+    evidence = _label_evidence(members.one_row_each(), np.log(np.maximum(shares, 1e-12)))
     if not all(each.isfinite().all() for each in (inside, outside, evidence)):
         raise AttackError("The membership or label attack reached NaN or infinity. Lower the learning rate.")
-    events = [truth.is_target, inside[:, 0, 0] > 0, outside[:, 0, 0] > 0, evidence.argmax(2) == labels[:, 0]]
-    counts = [labels[:, 0][each & truth.is_target].bincount(minlength=len(shares)) for each in events]
+    is_target = people.truth.is_target[:, :: setting.client.schedule.rows]
+    events = [is_target, inside[:, 0, 0] > 0, outside[:, 0, 0] > 0, evidence.argmax(2) == people.classes]
+    counts = [people.classes[each & is_target].bincount(minlength=len(shares)) for each in events]
     return np.asarray(torch.stack(counts).cpu().numpy(), dtype=np.float64)
 
 
 def measure_disclosure(bench: Bench, setting: Setting, seed: Seed) -> Disclosure:
-    """The classes that were met are weighted as they are in the pool."""
+    """The classes that were met are weighted as they are at the site."""
     trials = pilot_trials("informed", setting, _TRIALS if is_factored(setting) else _COSTLY_TRIALS)
-    shares = np.bincount(bench.data.pool.labels) / len(bench.data.pool)
+    bench = (bench.folds or [bench])[0]
+    held = bench.data.pool.person_classes[bench.data.pool.roster(setting.cohorts[0].site)]
+    shares = np.bincount(held, minlength=bench.data.classes) / len(held)
     floats = 2 * trial_floats(bench, setting, core_suite(bench, setting, "informed", seed))
     counts = np.sum(bench.engine.map_trials(partial(_count, bench, setting, shares, seed), range(trials), floats), 0)
     met = counts[0] > 0

@@ -6,13 +6,11 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from fedpac.attacks.suite import FOR_CLEAN_UPLOADS
+from fedpac.attacks.suite import for_clean_uploads
 from fedpac.auditing.leakage import Evidence
-from fedpac.auditing.scoring import distances
 from fedpac.auditing.staging import stage
-from fedpac.auditing.trials import aligned
 from fedpac.examples import Examples, Pictures
-from fedpac.training.federation import Setting
+from fedpac.training.setting import Setting
 
 _SHOWN = 10
 
@@ -20,12 +18,12 @@ _SHOWN = 10
 def _first_trial(evidence: Evidence) -> tuple[NDArray[np.int64], list[Pictures]]:
     """Labels, then originals, blind guess and best reconstruction of the first records of each class."""
     suite = evidence.suite
-    view, truth = stage(evidence.bench, evidence.setting, suite, evidence.seed, range(1))
-    blind, *rebuilt = aligned(suite, view, [view.blind, *suite.attack(view)], truth.records)
-    best = min(rebuilt, key=lambda guess: distances(guess, truth.records).mean())
-    labels = view.labels[0, 0].cpu().numpy()
-    rank = np.arange(len(labels)) - np.searchsorted(labels, labels)
-    shown = np.sort(rank.argsort(kind="stable")[:_SHOWN])
+    view, truth = stage((evidence.bench.folds or [evidence.bench])[0], evidence.setting, suite, evidence.seed, range(1))
+    blind, best = map(truth.align, [view.blind, min(suite.attack(view), key=lambda guess: truth.error(guess)[0])])
+    labels, rows = view.labels[0, 0].cpu().numpy(), np.flatnonzero(truth.is_target[0].cpu().numpy())
+    rows = rows[labels[rows].argsort(kind="stable")]
+    rank = np.arange(len(rows)) - np.searchsorted(labels[rows], labels[rows])
+    shown = rows[np.sort(rank.argsort(kind="stable")[:_SHOWN])]
     return labels[shown], [each[0, 0].T.cpu().numpy()[shown] for each in (truth.records, blind, best)]
 
 
@@ -35,7 +33,7 @@ def collect_examples(evidence: Sequence[Evidence], bare: Setting) -> tuple[Examp
     if evidence[0].setting == bare:
         jobs = list(evidence)
     else:
-        suites = [replace(each.suite, members=FOR_CLEAN_UPLOADS[each.suite.attacker]) for each in evidence]
+        suites = [replace(each.suite, members=for_clean_uploads(each.suite.attacker, bare.client)) for each in evidence]
         jobs = [replace(each, setting=bare, suite=suite) for each, suite in zip(evidence, suites, strict=True)]
         jobs += evidence
     trials = list(bench.engine.map(_first_trial, jobs))

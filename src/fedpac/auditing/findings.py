@@ -1,29 +1,20 @@
 """The evidence that a verdict on one setting rests on, and the audit that gathers it."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from fedpac.auditing.bench import Bench
 from fedpac.auditing.control import run_control, unprotected
-from fedpac.auditing.leakage import Evidence, summarise
+from fedpac.auditing.leakage import Evidence, at_site, summarise
 from fedpac.auditing.selection import choose_suite
-from fedpac.auditing.utility import Comparison, compare
-from fedpac.data.split import Records
+from fedpac.auditing.utility import Comparison
 from fedpac.protections.chain import Chain
-from fedpac.sections import Attacker, Caps, Leakage, UtilityLoss
+from fedpac.sections import Attacker, Caps, Leakage, Site, Standing, UtilityLoss
 from fedpac.seeds import Seed
-from fedpac.training.federation import Setting
-from fedpac.training.reference import Reference
+from fedpac.training.setting import Setting
 
-
-@dataclass(frozen=True, eq=False)
-class Findings:
-    setting: Setting
-    leakage: Leakage
-    utility_loss: UtilityLoss
-    evidence: Sequence[Evidence]
-    bare: Setting  # The same recipe without protection.
+AuditStatus = Literal["measured", "holds", "exceeded", "inconclusive"]
 
 
 def attacked(attackers: Iterable[Attacker], protection: Chain) -> tuple[Attacker, ...]:
@@ -36,51 +27,89 @@ def can_vouch(protection: Chain, attackers: Sequence[Attacker]) -> bool:
     return protection.adds_noise or not attackers
 
 
+def smallest_site(setting: Setting) -> Setting:
+    """Where the server is strongest, and a trial cheapest."""
+    return min(setting.each_target(), key=lambda each: each.attacked.samples)
+
+
+@dataclass(frozen=True, eq=False)
+class Findings:
+    setting: Setting
+    leakage: Leakage
+    evidence: Sequence[Evidence]  # For each attacker and site.
+    comparison: Comparison | None  # None at a single site, which cannot measure the federation's model.
+    utility_loss: UtilityLoss | None
+    bare: Setting  # The same recipe without protection.
+
+    @property
+    def worst(self) -> list[Evidence]:
+        """Each attacker's evidence on the site that leaks most."""
+        site = max(self.evidence, key=lambda each: each.mean).setting if self.evidence else None
+        return [each for each in self.evidence if each.setting == site]
+
+    @property
+    def worst_site(self) -> Setting:
+        return self.worst[0].setting if self.evidence else self.setting
+
+    def standing(self, cap: float, site: int | None = None) -> Standing:
+        """Of the leakage at one site, or at all."""
+        here = self.evidence if site is None else [each for each in self.evidence if each.covers(site)]
+        if any(each.exceeds(cap) for each in here):
+            return "exceeded"
+        is_sound = can_vouch(self.setting.client.protection, [each.suite.attacker for each in here])
+        holds = is_sound and self.leakage.control.passed and all(each.holds(cap) for each in here)
+        return "holds" if holds else "inconclusive"
+
+    def status(self, caps: Caps | None) -> AuditStatus:
+        """Judged by the leakage and utility caps, if there are any."""
+        if caps is None:
+            return "measured" if self.leakage.control.passed else "inconclusive"
+        if self.comparison and self.comparison.exceeds(caps.max_utility_loss):
+            return "exceeded"
+        standing = self.standing(caps.max_leakage)
+        is_useful = self.utility_loss is None or self.utility_loss.meets(caps.max_utility_loss)
+        return standing if is_useful or standing == "exceeded" else "inconclusive"
+
+    def sites(self, names: Sequence[str], caps: Caps | None) -> tuple[Site, ...]:
+        counts = self.setting.counts
+        return tuple(
+            Site(
+                name=name,
+                samples=counts[site],
+                weight=counts[site] / sum(counts),
+                leakage=at_site([each for each in self.evidence if each.covers(site)]),
+                leakage_status=self.standing(caps.max_leakage, site) if caps else None,
+                utility_loss=self.comparison.at_site(site) if self.comparison else None,
+            )
+            for site, name in enumerate(names)
+        )
+
+
 def conclude(
-    bench: Bench, setting: Setting, evidence: Sequence[Evidence], comparison: Comparison, seed: Seed
+    bench: Bench, setting: Setting, evidence: Sequence[Evidence], comparison: Comparison | None, seed: Seed
 ) -> Findings:
     """Add the control, without which the evidence means nothing."""
     bench.engine.progress.stage("Control: attacking unprotected uploads")
     bare = unprotected(bench, setting, seed.child("control", "rate"))
-    control = run_control(bench, bare, [each.suite.attacker for each in evidence], seed.child("control"))
+    targets = [replace(bare, target=site) for site in sorted({each.setting.target for each in evidence} or {0})]
+    control = run_control(bench, targets, {each.suite.attacker for each in evidence}, seed.child("control"))
     leakage = summarise(evidence, control, setting.client.protection.is_encrypted)
-    return Findings(setting, leakage, comparison.summary(), evidence, bare)
+    return Findings(setting, leakage, evidence, comparison, comparison.summary() if comparison else None, bare)
 
 
-AuditStatus = Literal["measured", "holds", "exceeded", "inconclusive"]
-
-
-def audit_setting(
-    bench: Bench,
-    setting: Setting,
-    reference: Reference,
-    test: Records,
-    trials: Mapping[Attacker, int],
-    caps: Caps | None,
-    stop_early: bool,
-    seed: Seed,
-) -> tuple[AuditStatus, Findings]:
-    """Measure a setting, and judge it against a plan's leakage and utility caps if there are any."""
-    evidence = []
-    for attacker in attacked(trials, setting.client.protection):
-        planned = trials[attacker]
-        bench.engine.progress.stage(f"Choosing the {attacker} attacker's members")
-        suite = choose_suite(bench, [setting], attacker, seed.child("pilot"))
-        bench.engine.progress.stage(
-            f"Attacking {'up to ' if caps and stop_early else ''}{planned} runs as the {attacker} attacker"
-        )
-        bench.engine.progress.expect(planned)
-        fresh = Evidence(bench, setting, suite, seed.child("leakage"), planned)
-        evidence.append(fresh.until_decided(caps.max_leakage) if caps and stop_early else fresh.in_full())
-    bench.engine.progress.stage("Measuring utility")
-    comparison = compare(bench, setting, reference, test, seed.child("utility"))
-    findings = conclude(bench, setting, evidence, comparison, seed)
-    if caps and (comparison.exceeds(caps.max_utility_loss) or any(e.exceeds(caps.max_leakage) for e in evidence)):
-        return "exceeded", findings
-    if not findings.leakage.control.passed:
-        return "inconclusive", findings
-    if caps is None:
-        return "measured", findings
-    holds = findings.leakage.upper <= caps.max_leakage and findings.utility_loss.meets(caps.max_utility_loss)
-    holds &= can_vouch(setting.client.protection, [each.suite.attacker for each in evidence])
-    return "holds" if holds else "inconclusive", findings
+def gather_evidence(
+    bench: Bench, targets: Sequence[Setting], trials: Mapping[Attacker, int], cap: float | None, seed: Seed
+) -> list[Evidence]:
+    """Attack each of these sites. With a `cap`, stop once it is decided."""
+    evidence, progress = [], bench.engine.progress
+    smallest = min(targets, key=lambda each: each.attacked.samples)
+    for attacker in attacked(trials, smallest.client.protection):
+        progress.stage(f"Choosing the {attacker} attacker's members")
+        suite, planned = choose_suite(bench, [smallest], attacker, seed.child("pilot")), trials[attacker]
+        where = f" at each of {len(targets)} sites" if len(targets) > 1 else ""
+        progress.stage(f"Attacking {'up to ' if cap else ''}{planned} runs{where} as the {attacker} attacker")
+        progress.expect(planned * len(targets))
+        for setting in targets:
+            fresh = Evidence(bench, setting, suite, seed.child("leakage"), planned)
+            evidence.append(fresh.until_decided(cap) if cap else fresh.in_full())
+    return evidence

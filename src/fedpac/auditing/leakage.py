@@ -9,17 +9,17 @@ from fedpac.attacks.suite import Suite
 from fedpac.auditing.bench import Bench
 from fedpac.auditing.scoring import Values
 from fedpac.auditing.trials import Trials, run_trials
-from fedpac.sections import ClassLeakage, Control, InformedLeakage, Leakage, ServerLeakage
+from fedpac.sections import Bound, ClassLeakage, Control, InformedLeakage, Leakage, ServerLeakage
 from fedpac.seeds import Seed
 from fedpac.stats import betting
-from fedpac.training.federation import Setting
+from fedpac.training.setting import Setting
 
 _BATCH = 8
 
 
 @dataclass(frozen=True, eq=False)
 class Evidence:
-    """One attacker's trials on one setting. Their number is planned before the first is run."""
+    """One attacker's trials on one site of one setting. Their number is planned before the first is run."""
 
     bench: Bench
     setting: Setting
@@ -56,42 +56,55 @@ class Evidence:
 
     def uppers(self) -> Values:
         """One bound per group. All must hold, so they need not share α. None lies under its own mean."""
-        return np.array(
-            [
-                max(
-                    float(betting.upper_bounds(scores, self.bench.alpha, self.planned)),
-                    scores.sum() / max(len(scores), 1),
-                )
-                for scores in self.trials.by_group()
-            ]
-        )
+        trials = self.trials
+        bounds = [
+            max(float(betting.upper_bounds(scores, self.bench.alpha, self.planned)), scores.sum() / max(len(scores), 1))
+            for scores in trials.by_group()
+        ]
+        return np.where(trials.possible[0], bounds, 0.0)
+
+    def covers(self, site: int) -> bool:
+        return self.setting.target == site or not self.setting.site_sizes
 
     def holds(self, cap: float) -> bool:
         return bool(self.uppers().max() <= cap)
 
     def exceeds(self, cap: float) -> bool:
-        """Whether some group is shown to leak more. Any group may show it, so here they do share α."""
+        """Whether some group is shown to leak more. Any group of any site may show it, so here they do share α."""
         groups = self.trials.by_group()
-        level = self.bench.alpha / len(groups)
+        level = self.bench.alpha / len(groups) / len(self.setting.each_target())
         return any(betting.p_value(1 - scores, 1 - max(cap, 1e-12), level, self.planned) <= level for scores in groups)
 
+    @property
+    def mean(self) -> float:
+        """Of the worst group."""
+        return float(self.trials.means().max(initial=0))
 
-def _summary(evidence: Evidence) -> ServerLeakage | InformedLeakage:
-    trials, uppers = evidence.trials, evidence.uppers()
+
+def _summary(sites: Sequence[Evidence]) -> ServerLeakage | InformedLeakage:
+    """Of one attacker. Each figure is the worst of any site."""
+    worst = max(sites, key=lambda each: each.uppers().max())
     shared = {
-        "mean": trials.means().max(),
-        "upper": uppers.max(),
-        "trials": len(trials),
-        "exposed": trials.exposed_share(),
-        "members": evidence.suite.members,
-        "blind_guess": evidence.suite.blind.kind,
+        "mean": max(each.mean for each in sites),
+        "upper": worst.uppers().max(),
+        "trials": len(worst.trials),
+        "exposed": max(each.trials.exposed_share() for each in sites),
+        "members": worst.suite.members,
+        "blind_guess": worst.suite.blind.kind,
     }
-    if evidence.suite.attacker == "server":
-        return ServerLeakage.model_validate(shared | {"floor": trials.floor.mean()})
-    by_class = {
-        name: ClassLeakage(mean=scores.mean() if len(scores) else None, upper=upper, trials=len(scores))
-        for name, scores, upper in zip(evidence.bench.data.encoding.classes, trials.by_group(), uppers, strict=True)
-    }
+    if worst.suite.attacker == "server":
+        return ServerLeakage.model_validate(shared | {"floor": max(each.trials.floor.mean() for each in sites)})
+    found: dict[int, list[ClassLeakage]] = {}
+    for each in sites:
+        scores, uppers = each.trials.by_group(), each.uppers()
+        for label in each.trials.groups:
+            mean = scores[label].mean() if len(scores[label]) else None
+            found.setdefault(label, []).append(ClassLeakage(mean=mean, upper=uppers[label], trials=len(scores[label])))
+    names, by_class = worst.bench.data.encoding.classes, {}
+    for label in sorted(found):
+        means = [each.mean for each in found[label] if each.mean is not None]
+        loosest = max(found[label], key=lambda each: each.upper)
+        by_class[names[label]] = loosest.model_copy(update={"mean": max(means) if loosest.trials else None})
     return InformedLeakage.model_validate(shared | {"by_class": by_class})
 
 
@@ -100,9 +113,17 @@ _CIPHERTEXT_ONLY = ServerLeakage(
 )
 
 
+def at_site(evidence: Sequence[Evidence]) -> Bound:
+    """The worse of the attackers'. Without any, the server sees only ciphertext."""
+    means, uppers = [each.mean for each in evidence], [each.uppers().max() for each in evidence]
+    return Bound(mean=max(means, default=0), upper=max(uppers, default=0))
+
+
 def summarise(evidence: Sequence[Evidence], control: Control, is_encrypted: bool = False) -> Leakage:
     """The mean and the bound are each the worse of the attackers'."""
-    summaries = [*map(_summary, evidence), *([_CIPHERTEXT_ONLY] if is_encrypted else [])]
+    attackers = dict.fromkeys(each.suite.attacker for each in evidence)
+    summaries = [_summary([each for each in evidence if each.suite.attacker == name]) for name in attackers]
+    summaries += [_CIPHERTEXT_ONLY] if is_encrypted else []
     worse = max(summaries, key=lambda each: each.upper)
     return Leakage(
         mean=max(each.mean for each in summaries),

@@ -18,7 +18,8 @@ from fedpac.errors import InputError
 from fedpac.sections.phase_two import LearningCurve, LearningCurves, LearningPoint, PhaseTwo
 from fedpac.seeds import Seed
 from fedpac.training.evaluation import constant_mistakes, error_rates, mistakes
-from fedpac.training.federation import Setting, gather
+from fedpac.training.federation import gather
+from fedpac.training.setting import Setting
 
 DELTA = 0.1
 REPEATS = 20
@@ -67,7 +68,7 @@ def choose_target(reference_error: float, constant_error: float, clean_error: fl
 def _trials(bench: Bench, setting: Setting) -> tuple[range, range]:
     """Those that the classifiers train on, and those held out."""
     wanted = min(_WANTED_RECORDS, _POOL_PASSES * len(bench.data.pool))
-    count = int(np.clip(math.ceil(wanted / setting.client.samples), *_TRIALS))
+    count = int(np.clip(math.ceil(wanted / setting.attacked.samples), *_TRIALS))
     return range(count), range(count, count + math.ceil(count / 5))
 
 
@@ -126,7 +127,7 @@ def run_phase_two(
     progress.expect((2 if suite.members else 1) * len(trials) + len(held_out_trials))
     by_member = reconstruct(bench, setting, suite, seed.child("trials"), held_out_trials)
     # One member for all trials: choosing in each, by the truth, would itself tell the classifier about the records.
-    closest = int(np.argmin([each.distances.mean() for each in by_member]))
+    closest = int(np.argmin([each.mean_distance for each in by_member]))
     held_out, suite = by_member[closest], replace(suite, members=suite.members[closest : closest + 1])
     (rebuilt,) = reconstruct(bench, setting, suite, seed.child("trials"), trials)
     decoy = rebuilt  # A blind guess is the same whatever was uploaded.
@@ -142,7 +143,7 @@ def run_phase_two(
         "clean": _curve(learner, pool, rebuilt.originals.ravel()[draws.training], test),
         "decoy": _curve(learner, decoy.records, draws.training, test),
     }
-    distortion = float(rebuilt.distances.mean())
+    distortion = rebuilt.mean_distance
     risk, adversarial_risk = _risks(learner, rebuilt.records, held_out.records, draws, distortion)
     everything = np.tile(np.arange(len(auxiliary)), (_AUXILIARY_REPEATS, 1))
     auxiliary_error = float(_test_errors(learner, auxiliary, everything, test).mean())

@@ -9,10 +9,9 @@ from fedpac.attacks.suite import Suite
 from fedpac.auditing import staging
 from fedpac.auditing.bench import Bench
 from fedpac.auditing.scoring import Values, distances
-from fedpac.auditing.trials import aligned
 from fedpac.data.split import Records
 from fedpac.seeds import Seed
-from fedpac.training.federation import Setting
+from fedpac.training.setting import Setting
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,13 +19,17 @@ class Reconstructions:
     """One member's, each matched to its original. A *row* counts them trial after trial."""
 
     records: Records  # By row.
-    originals: NDArray[np.int64]  # [trial, record] in the pool
+    originals: NDArray[np.int64]  # [trial, record] in the pool, or −1 for a person's spare row
     distances: Values  # [trial, record]
+
+    @property
+    def mean_distance(self) -> float:
+        return float(self.distances[self.originals >= 0].mean())
 
     @property
     def distinct(self) -> int:
         """How many different originals they stand for."""
-        return len(np.unique(self.originals))
+        return len(np.unique(self.originals[self.originals >= 0]))
 
     def draw(self, count: int, barred: NDArray[np.int64], generator: np.random.Generator) -> NDArray[np.int64]:
         """Up to `count` rows whose originals all differ, and are not among the `barred`.
@@ -36,7 +39,7 @@ class Reconstructions:
         """
         rows = generator.permutation(np.arange(self.originals.size).reshape(self.originals.shape))
         rows = generator.permuted(rows, axis=1).ravel()
-        rows = rows[~np.isin(self.originals.ravel()[rows], barred)]
+        rows = rows[~np.isin(self.originals.ravel()[rows], [*barred, -1])]
         _, firsts = np.unique(self.originals.ravel()[rows], return_index=True)
         return rows[np.sort(firsts)[:count]]
 
@@ -46,7 +49,7 @@ def reconstruct(bench: Bench, setting: Setting, suite: Suite, seed: Seed, trials
 
     def work(chunk: range) -> tuple[NDArray[np.float32], Values, NDArray[np.int64]]:
         view, truth = staging.stage(bench, setting, suite, seed, chunk)
-        guesses = aligned(suite, view, suite.attack(view) or [view.blind], truth.records)
+        guesses = [truth.align(guess) for guess in suite.attack(view) or [view.blind]]
         features = np.stack([guess[:, 0].mT.flatten(0, 1).cpu().numpy() for guess in guesses])
         return features, np.stack([distances(guess, truth.records) for guess in guesses]), truth.indices.cpu().numpy()
 

@@ -1,5 +1,6 @@
 """From reconstructions to distances, and from distances to a trial's score."""
 
+from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
@@ -9,6 +10,34 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 Values: TypeAlias = NDArray[np.float64]
+
+
+@dataclass(frozen=True, eq=False)
+class Truth:
+    """The records under attack. All but the first two are [trial, record]."""
+
+    records: Tensor  # [trial, 1, feature, record]
+    labels: Tensor  # [trial, 1, record]
+    weights: Tensor  # A person's rows add up to 1. A record that only pads a tensor has 0.
+    indices: Tensor  # In the pool.
+    groups: Tensor  # Whose score each counts towards: its person's class, or 0 for the server.
+    alike: Tensor  # Records with the same number are in no order.
+
+    @property
+    def is_target(self) -> Tensor:
+        return self.weights > 0
+
+    def align(self, rebuilt: Tensor) -> Tensor:
+        is_ordered = (self.alike.sort().values.diff() > 0).all()
+        return rebuilt if is_ordered else matched(rebuilt, self.records, self.alike[:, None])
+
+    def mean(self, values: Values) -> Values:
+        """Over the people of each trial, from [trial, record]."""
+        return np.asarray(np.average(values, 1, self.weights.cpu().numpy()))
+
+    def error(self, rebuilt: Tensor) -> Values:
+        """As [trial]."""
+        return self.mean(distances(self.align(rebuilt), self.records))
 
 
 def matched(rebuilt: Tensor, truth: Tensor, labels: Tensor) -> Tensor:

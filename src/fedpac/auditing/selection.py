@@ -9,13 +9,13 @@ from fedpac.attacks import blind
 from fedpac.attacks.blind import BlindGuess
 from fedpac.attacks.suite import CORE, SUITES, Suite, applicable
 from fedpac.auditing.bench import Bench
-from fedpac.auditing.scoring import distances, matched
-from fedpac.auditing.staging import is_factored, label_order
+from fedpac.auditing.run import People, blind_guess, classes_of, is_factored
 from fedpac.auditing.trials import Trials, run_trials
 from fedpac.randomness import TrialStreams
 from fedpac.sections import Attacker
 from fedpac.seeds import Seed
-from fedpac.training.federation import Setting, draw_clients, gather
+from fedpac.training.federation import draw_clients
+from fedpac.training.setting import Setting
 
 _BLIND_RECORDS = 2000  # Over all the hands on which blind guesses are compared.
 _PILOT_TRIALS = {"server": 2, "informed": 8}  # The informed score averages fewer records, so it is noisier.
@@ -27,21 +27,22 @@ _ENOUGH_TO_TELL = 12  # Scores.
 def pilot_trials(attacker: Attacker, setting: Setting, usual: int) -> int:
     """Up to four times the usual count where a client is small, as its trials are both cheaper and noisier."""
     plenty = 100 if attacker == "server" else 25
-    return usual * min(max(round(plenty / setting.client.samples), 1), 4)
+    return usual * min(max(round(plenty / setting.attacked.samples), 1), 4)
 
 
 def _best_blind_guess(bench: Bench, setting: Setting, seed: Seed) -> BlindGuess:
-    streams = TrialStreams(seed, range(min(200, 1 + _BLIND_RECORDS // setting.client.samples)), bench.engine.device)
-    hand = draw_clients(setting, bench.data.pool, streams)[:, 0]
-    records, labels = gather(bench.data.pool, hand.gather(1, label_order(bench.data.pool, hand))[:, None])
+    pool, device = bench.data.pool, bench.engine.device
+    streams = TrialStreams(seed, range(min(200, 1 + _BLIND_RECORDS // setting.attacked.samples)), device)
+    numbers = draw_clients(setting, pool, streams)[0][:, 0]
+    truth = People.at(pool, numbers, None, classes_of(pool, numbers).argsort(stable=True)).truth
     guesses = [BlindGuess(bench.prior, kind) for kind in blind.KINDS]
-    errors = bench.engine.map(lambda each: distances(matched(each(labels), records, labels), records).mean(), guesses)
+    errors = bench.engine.map(lambda each: truth.error(blind_guess(each, truth)).mean(), guesses)
     return guesses[int(np.argmin(list(errors)))]
 
 
 def core_suite(bench: Bench, setting: Setting, attacker: Attacker, seed: Seed) -> Suite:
     """The members that always run. A single record's blind guess is its class's median."""
-    members = applicable(CORE[attacker], bench.prior, setting.client.protection)
+    members = applicable(CORE[attacker], bench.prior, setting.client)
     if attacker == "informed":
         return Suite(attacker, members, BlindGuess(bench.prior, blind.CLASS_MEDIANS))
     return Suite(attacker, members, _best_blind_guess(bench, setting, seed.child("blind")))
@@ -50,7 +51,7 @@ def core_suite(bench: Bench, setting: Setting, attacker: Attacker, seed: Seed) -
 def choose_suite(bench: Bench, settings: Sequence[Setting], attacker: Attacker, seed: Seed) -> Suite:
     """Try every member. Keep the core, and any member that wins the worst or the average group by itself."""
     core = core_suite(bench, settings[0], attacker, seed)
-    names = applicable(SUITES[attacker], bench.prior, settings[0].client.protection)
+    names = applicable(SUITES[attacker], bench.prior, settings[0].client)
     chosen = set(core.members)
     for setting in settings:
         count = pilot_trials(attacker, setting, _PILOT_TRIALS[attacker] if is_factored(setting) else _FEWEST_TRIALS)
@@ -65,9 +66,10 @@ def choose_suite(bench: Bench, settings: Sequence[Setting], attacker: Attacker, 
 
 def contenders(trials: Trials) -> tuple[int, ...]:
     """The classes that could be the worst, or that turn up too seldom to tell."""
-    worst = trials.means().max()
+    worst = trials.means().max(initial=0)
     return tuple(
         label
         for label, scores in enumerate(trials.by_group())
-        if len(scores) < _ENOUGH_TO_TELL or scores.mean() + 3 * scores.std() / np.sqrt(len(scores)) >= worst
+        if label in trials.groups
+        and (len(scores) < _ENOUGH_TO_TELL or scores.mean() + 3 * scores.std() / np.sqrt(len(scores)) >= worst)
     )

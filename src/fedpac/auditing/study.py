@@ -22,9 +22,10 @@ from fedpac.sections.phase_two import PhaseTwo
 from fedpac.seeds import Seed
 from fedpac.theory.assessment import Measurements, assess
 from fedpac.theory.evaluation import Evaluation
-from fedpac.training.federation import Setting
+from fedpac.training.setting import Setting
 
 _TRIALS = 2
+_USUAL_TARGET = 0.1  # The ε of Theorem 4.2, where there is no reference to take it from.
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,11 +46,11 @@ def usual_server(bench: Bench, setting: Setting, seed: Seed) -> Suite:
 
 
 def _strongest_server(bench: Bench, findings: Findings, seed: Seed) -> Suite:
-    for each in findings.evidence:
+    for each in findings.worst:
         if each.suite.attacker == "server":
             best = int(each.trials.member_scores.mean((0, 2)).argmax())
             return replace(each.suite, members=each.suite.members[best : best + 1])
-    return usual_server(bench, findings.setting, seed)
+    return usual_server(bench, findings.worst_site, seed)
 
 
 def _closeness(distance: float | None, span: float) -> float | None:
@@ -64,7 +65,7 @@ def paper_measures(bench: Bench, setting: Setting, distortion: Distortion, traje
         epsilon_p_last=_closeness(trajectory.last, span) if trajectory else None,
         epsilon_p_blind=_closeness(trajectory.blind, span) if trajectory else None,
         epsilon_u=distortion.generalisation_loss,
-        epsilon_e=setting.client.samples,
+        epsilon_e=setting.attacked.samples,
         delta_up=uplink,
         delta_up_weights=uplink and uplink * setting.learning_rate,
         delta_two=distortion.two_way,
@@ -82,10 +83,10 @@ def _gdp_mu(setting: Setting) -> float | None:
 
 
 def _theorems(bench: Bench, findings: Findings, study: Study, unmatched: float | None, caps: Caps | None) -> Study:
-    setting, paper, constants, loss = findings.setting, study.paper, study.constants, findings.utility_loss
-    client, phase_two = setting.client, study.phase_two
+    setting, paper, constants, loss = findings.worst_site, study.paper, study.constants, findings.utility_loss
+    client, phase_two = setting.attacked, study.phase_two
     slopes = [each for each in (constants.lipschitz_weights, constants.lipschitz_features) if each is not None]
-    usual_target, _ = choose_target(loss.reference_error, loss.constant_error, 0.0)
+    usual_target = choose_target(loss.reference_error, loss.constant_error, 0.0)[0] if loss else _USUAL_TARGET
     measured = Measurements(
         samples=client.samples,
         clients=setting.clients,
@@ -118,9 +119,16 @@ def _theorems(bench: Bench, findings: Findings, study: Study, unmatched: float |
 
 
 def study_setting(
-    bench: Bench, findings: Findings, test: Records, caps: Caps | None, seed: Seed, *, pictures: bool, phase_two: bool
+    bench: Bench,
+    findings: Findings,
+    test: Records | None,
+    caps: Caps | None,
+    seed: Seed,
+    *,
+    pictures: bool,
+    phase_two: bool,
 ) -> Study:
-    setting, progress = findings.setting, bench.engine.progress
+    setting, progress = findings.worst_site, bench.engine.progress
     progress.stage("Measuring disclosure and the paper's quantities")
     server, trials = _strongest_server(bench, findings, seed), range(pilot_trials("server", setting, _TRIALS))
     trajectory = follow_attack(bench, setting, server, seed.child("paper"), trials)
@@ -131,9 +139,11 @@ def study_setting(
         constants=estimate_constants(bench, setting, trajectory, seed.child("paper")),
         theorems=(),
         phase_two=None,
-        examples=collect_examples(findings.evidence, findings.bare) if pictures and findings.evidence else (),
+        examples=collect_examples(findings.worst, replace(findings.bare, target=setting.target))
+        if pictures and findings.evidence
+        else (),
     )
-    if phase_two:
+    if phase_two and test is not None and findings.utility_loss:
         if server.members and not findings.leakage.server:
             server = choose_suite(bench, [setting], "server", seed.child("phase two", "members"))
         reference_error = findings.utility_loss.reference_error

@@ -5,18 +5,18 @@ from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from fedpac.attacks.descent import Descent
 from fedpac.attacks.suite import SUITES, Suite
 from fedpac.auditing.bench import Bench
 from fedpac.auditing.distortion import finite
-from fedpac.auditing.scoring import Values, distances, matched
-from fedpac.auditing.staging import Run, trial_floats
+from fedpac.auditing.run import Run
+from fedpac.auditing.scoring import Values, distances
+from fedpac.auditing.staging import trial_floats
 from fedpac.models.factors import flattened
 from fedpac.protections.chain import UNPROTECTED
 from fedpac.seeds import Seed
-from fedpac.training.federation import Setting
+from fedpac.training.setting import Setting
 
 
 @dataclass(frozen=True)
@@ -33,11 +33,8 @@ class Trajectory:
 
 def _follow(bench: Bench, setting: Setting, suite: Suite, seed: Seed, trials: range) -> Values:
     run = Run.simulate(bench, setting, seed, trials)
-    view, truth = run.server_view(suite.blind), run.hand.features
-    bare, uploads = setting.with_client(protection=UNPROTECTED).client, flattened(run.reading.centre)
-
-    def error(records: Tensor) -> Values:
-        return np.asarray(distances(matched(records, truth, view.labels), truth).mean(1))
+    view, truth = run.server_view(suite.blind), run.everyone.truth
+    bare, uploads = setting.with_client(protection=UNPROTECTED).attacked, flattened(run.reading.centre)
 
     member = SUITES["server"][suite.members[0]] if suite.members else lambda view: view.blind
     errors, residuals = [], []
@@ -45,9 +42,9 @@ def _follow(bench: Bench, setting: Setting, suite: Suite, seed: Seed, trials: ra
         if not records.isfinite().all():
             return np.full((len(trials), 6), np.nan)
         gradients = flattened(bare.update(view.weights, records, view.labels, view.used).shares.summed(view.rounds))
-        errors.append(error(records))
+        errors.append(truth.error(records))
         residuals.append(torch.linalg.vector_norm(gradients - uploads, dim=2).mean(1).cpu().numpy())
-    columns = [np.mean(errors, 0), errors[-1], distances(records, truth).mean(1), error(view.blind)]
+    columns = [np.mean(errors, 0), errors[-1], truth.mean(distances(records, truth.records)), truth.error(view.blind)]
     return np.stack([*columns, np.mean(residuals, 0), np.full(len(trials), len(errors))], 1)
 
 

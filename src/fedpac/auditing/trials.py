@@ -1,20 +1,18 @@
 """Attack trials. A trial is one whole fresh training run, and gives at most one score per group."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from functools import partial
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
 from fedpac.attacks.suite import Suite
-from fedpac.attacks.view import View
 from fedpac.auditing import staging
 from fedpac.auditing.bench import Bench
-from fedpac.auditing.scoring import Values, distances, matched, score
+from fedpac.auditing.scoring import Truth, Values, distances, score
 from fedpac.seeds import Seed
-from fedpac.training.federation import Setting
+from fedpac.training.setting import Setting
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +23,7 @@ class Trials:
     targets: NDArray[np.int64]  # [trial, group]: how many records were attacked. None gives no score.
     exposed: NDArray[np.int64]  # [trial, group]: how many of those came out with under half their blind error
     floor: Values  # [trial]; the server's only
+    possible: NDArray[np.bool_]  # [trial, group]: whether the site has anyone in that group at all
 
     def __len__(self) -> int:
         return len(self.targets)
@@ -32,6 +31,11 @@ class Trials:
     @classmethod
     def join(cls, parts: Sequence["Trials"]) -> "Trials":
         return cls(*(np.concatenate([getattr(part, each.name) for part in parts]) for each in fields(cls)))
+
+    @property
+    def groups(self) -> tuple[int, ...]:
+        """Those that need a bound."""
+        return tuple(np.flatnonzero(self.possible[0]).tolist())
 
     def by_group(self, member: int | None = None) -> list[Values]:
         """Each group's i.i.d. scores: one member's, or in each trial the best member's."""
@@ -47,35 +51,49 @@ class Trials:
         return float((self.exposed.sum(0) / np.maximum(self.targets.sum(0), 1)).max())
 
 
-def aligned(suite: Suite, view: View, guesses: Sequence[Tensor], truth: Tensor) -> list[Tensor]:
-    """The informed attacker knows which record it is after. The server's must be matched to the truth."""
-    return [matched(guess, truth, view.labels) if suite.attacker == "server" else guess for guess in guesses]
-
-
-def _errors(suite: Suite, view: View, guesses: Sequence[Tensor], truth: Tensor) -> Values:
+def _errors(guesses: Sequence[Tensor], truth: Truth) -> Values:
     """As [trial, guess, record]."""
-    return np.stack([distances(guess, truth) for guess in aligned(suite, view, guesses, truth)], 1)
+    return np.stack([distances(truth.align(guess), truth.records) for guess in guesses], 1)
 
 
-def _run_chunk(bench: Bench, setting: Setting, suite: Suite, seed: Seed, trials: range) -> Trials:
+def _possible(bench: Bench, setting: Setting, suite: Suite) -> NDArray[np.bool_]:
+    pool, site = bench.data.pool, setting.cohorts[0].site
+    held = np.bincount(pool.person_classes[pool.roster(site)], minlength=bench.data.classes) > 0
+    return np.ones(1, dtype=np.bool_) if suite.attacker == "server" else held
+
+
+def _run_chunk(bench: Bench, setting: Setting, suite: Suite, seed: Seed, trials: Sequence[int]) -> Trials:
     view, truth = staging.stage(bench, setting, suite, seed, trials)
-    guesses = [view.blind, *suite.attack(view)]
-    errors = _errors(suite, view, guesses, truth.records)
-    membership = truth.is_target.cpu().numpy()[..., None]  # [trial, record, group]
-    if suite.attacker == "informed":
-        membership = membership & (view.labels[:, 0, :, None].cpu().numpy() == np.arange(bench.data.classes))
+    guesses, possible = [view.blind, *suite.attack(view)], _possible(bench, setting, suite)
+    errors, weights = _errors(guesses, truth), truth.weights.cpu().numpy()
+    membership = weights[..., None] * (truth.groups.cpu().numpy()[..., None] == np.arange(len(possible)))
     totals = np.einsum("tmr,trg->tmg", errors, membership)
     is_exposed = errors[:, 1:].min(1) < errors[:, 0] / 2
     floor = np.zeros(len(trials))
     if suite.attacker == "server":
-        others = _errors(suite, view, guesses, staging.decoys(bench, truth, seed, trials)).sum(2)
+        decoys = replace(truth, records=staging.decoys(bench, setting, truth, seed, trials))
+        others = np.einsum("tmr,tr->tm", _errors(guesses, decoys), weights)
         winner = 1 + totals[:, 1:, 0].argmin(1)
         floor = score(others[np.arange(len(trials)), winner], others[:, 0])
-    exposed = (is_exposed[..., None] & membership).sum(1)
-    return Trials(score(totals[:, 1:], totals[:, :1]), membership.sum(1), exposed, floor)
+    targets, exposed = (membership > 0).sum(1), (is_exposed[..., None] & (membership > 0)).sum(1)
+    return Trials(score(totals[:, 1:], totals[:, :1]), targets, exposed, floor, np.tile(possible, (len(trials), 1)))
+
+
+def _run_on(bench: Bench, setting: Setting, suite: Suite, seed: Seed, trials: Sequence[int]) -> Trials:
+    def work(places: range) -> Trials:
+        return _run_chunk(bench, setting, suite, seed, trials[places.start : places.stop])
+
+    return Trials.join(bench.engine.map_trials(work, range(len(trials)), staging.trial_floats(bench, setting, suite)))
 
 
 def run_trials(bench: Bench, setting: Setting, suite: Suite, seed: Seed, trials: range) -> Trials:
-    """Trial i depends on the seed and on i alone, so more can be added later."""
-    work = partial(_run_chunk, bench, setting, suite, seed)
-    return Trials.join(bench.engine.map_trials(work, trials, staging.trial_floats(bench, setting, suite)))
+    """Trial i depends on the seed and on i alone, so more can be added later. So does its fold, if there are any."""
+    if not bench.folds:
+        return _run_on(bench, setting, suite, seed, trials)
+    drawn = np.array([seed.child(trial, "fold").generator().integers(len(bench.folds)) for trial in trials])
+    numbers = [np.array(trials)[drawn == fold].tolist() for fold in range(len(bench.folds))]
+    joined = Trials.join(
+        [_run_on(fold, setting, suite, seed, each) for fold, each in zip(bench.folds, numbers, strict=True) if each]
+    )
+    order = np.argsort(np.concatenate(numbers))
+    return Trials(*(getattr(joined, each.name)[order] for each in fields(Trials)))

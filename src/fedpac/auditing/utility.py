@@ -7,6 +7,7 @@ and the largest of the J bounds is no smaller.
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,11 +15,11 @@ from numpy.typing import NDArray
 from fedpac.auditing.bench import Bench
 from fedpac.auditing.scoring import Values
 from fedpac.data.split import Records
-from fedpac.sections import GOOD_RUN_SHARE, Metric, UtilityLoss
+from fedpac.sections import GOOD_RUN_SHARE, Bound, Metric, UtilityLoss
 from fedpac.seeds import Seed
 from fedpac.stats import betting
 from fedpac.training.evaluation import Mistakes, constant_mistakes, error_rates, groups
-from fedpac.training.federation import Setting
+from fedpac.training.setting import Setting
 from fedpac.training.reference import Reference
 from fedpac.training.tuning import fresh_runs
 
@@ -48,6 +49,20 @@ class Comparison:
     labels: NDArray[np.int64]
     metric: Metric
     alpha: float
+    sites: NDArray[np.int64] | None = None  # [record]
+
+    def select(self, rows: NDArray[np.int64]) -> "Comparison":
+        parts = self.runs[:, rows], self.diverged, self.reference[rows], self.constant[rows], self.labels[rows]
+        return Comparison(*parts, self.metric, self.alpha)
+
+    @cached_property
+    def _overall(self) -> UtilityLoss:
+        return self.summary()
+
+    def at_site(self, site: int) -> Bound:
+        """On that site's own records. Simulated clients have none, and share one figure."""
+        loss = self._overall if self.sites is None else self.select(np.flatnonzero(self.sites == site)).summary()
+        return Bound(mean=loss.mean, upper=loss.upper)
 
     def _worst_bound(self, baseline: Mistakes) -> float:
         return float(loss_bounds(self.runs - baseline, self.labels, self.metric, self.alpha).max())
@@ -82,4 +97,4 @@ def compare(
     count = runs or runs_needed(bench.alpha)
     [(wrong, diverged)] = fresh_runs(bench.engine, [setting], bench.data.pool, held_out, seed, count)
     baselines = reference.mistakes(held_out), constant_mistakes(bench.data.pool, held_out)
-    return Comparison(wrong, diverged, *baselines, held_out.labels, bench.metric, bench.alpha)
+    return Comparison(wrong, diverged, *baselines, held_out.labels, bench.metric, bench.alpha, held_out.sites)

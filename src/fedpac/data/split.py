@@ -1,6 +1,8 @@
-"""The one seeded split into auxiliary, pool and test records."""
+"""The one seeded split into auxiliary, pool and test records. A person's rows stay together."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,9 +12,14 @@ from fedpac.data.encoding import Encoding
 from fedpac.errors import InputError
 from fedpac.seeds import Seed
 
+Indices: TypeAlias = NDArray[np.int64]
+
 AUXILIARY_SHARE = 0.2
 POOL_SHARE = 0.5
 TEST_SHARE = 0.3
+MOST_ROWS = 16  # Of one person. Every person costs as much time as the one with the most.
+LEAST_SITE = 5  # People, which leaves some for each part.
+_MOST_DEALS = 200
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,10 +27,33 @@ class Records:
     """Encoded records, in the random order of the split."""
 
     features: NDArray[np.float32]  # [record, feature]
-    labels: NDArray[np.int64]  # [record]
+    labels: Indices  # [record]
+    sites: Indices | None = None  # [record]
+    people: Indices | None = None  # [person, row]: its records, then −1. None where each has one.
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    @cached_property
+    def rows(self) -> Indices:
+        """`people`, also where each has one record."""
+        return np.arange(len(self))[:, None] if self.people is None else self.people
+
+    @cached_property
+    def person_classes(self) -> Indices:
+        """A person counts under the rarest class of their rows: one who was ever ill is among the ill."""
+        rarity = np.where(self.rows >= 0, np.bincount(self.labels)[self.labels[self.rows]], len(self) + 1)
+        return np.asarray(self.labels[np.take_along_axis(self.rows, rarity.argmin(1)[:, None], 1)[:, 0]])
+
+    def roster(self, site: int | None) -> Indices:
+        """The people at a site, or all of them."""
+        if site is None or self.sites is None:
+            return np.arange(len(self.rows))
+        return np.flatnonzero(self.sites[self.rows[:, 0]] == site)
+
+    def select(self, rows: NDArray[np.bool_] | Indices) -> "Records":
+        """Those rows, each by itself."""
+        return Records(self.features[rows], self.labels[rows], None if self.sites is None else self.sites[rows])
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +63,7 @@ class Development:
     auxiliary: Records
     pool: Records
     encoding: Encoding
+    site_names: tuple[str, ...] = ()
 
     @property
     def classes(self) -> int:
@@ -42,20 +73,113 @@ class Development:
     def width(self) -> int:
         return int(self.pool.features.shape[1])
 
+    @property
+    def site_sizes(self) -> tuple[int, ...]:
+        return tuple(len(self.pool.roster(site)) for site in range(len(self.site_names)))
 
-def split(data: Dataset, seed: int, encoding: Encoding | None = None) -> tuple[Development, Records]:
-    """Return the development records and the test part. The encoding is fitted unless a plan brings it."""
+
+def people_of(data: Dataset, seed: int, most_rows: int = MOST_ROWS) -> Indices:
+    """Everyone in random order, as [person, row]. Of one who has more than `most_rows`, a random choice is kept."""
     order = Seed(seed).child("split").generator().permutation(len(data))
-    cuts = [round(len(data) * AUXILIARY_SHARE), round(len(data) * (AUXILIARY_SHARE + POOL_SHARE))]
-    parts = np.split(order, cuts)
-    for name, part in zip(("auxiliary", "pool", "test"), parts, strict=True):
-        missing = np.setdiff1d(np.arange(len(data.classes)), data.labels[part])
+    if data.groups is None:
+        return order[:, None]
+    _, person, counts = np.unique(data.groups[order], return_inverse=True, return_counts=True)
+    by_person = np.argsort(person, kind="stable")
+    rank = np.arange(len(data)) - np.repeat(counts.cumsum() - counts, counts)
+    kept = rank < most_rows
+    table = np.full((len(counts), min(int(counts.max()), most_rows)), -1)
+    table[person[by_person][kept], rank[kept]] = order[by_person][kept]
+    return np.asarray(table[Seed(seed).child("people").generator().permutation(len(table))])
+
+
+def take(features: NDArray[np.float32], data: Dataset, people: Indices) -> Records:
+    """Those people's records, everyone's first row before anyone's second."""
+    rows = people.T[people.T >= 0]
+    table = np.full(people.T.shape, -1)
+    table[people.T >= 0] = np.arange(len(rows))
+    sites = None if data.sites is None else data.sites[rows]
+    return Records(features[rows], data.labels[rows], sites, table.T.copy() if people.shape[1] > 1 else None)
+
+
+def with_every_class(auxiliary: Records, classes: int) -> Records:
+    """For a class that the attacker has never seen, its best guess is a record of any class."""
+    absent = np.setdiff1d(np.arange(classes), auxiliary.labels)
+    if not absent.size:
+        return auxiliary
+    spare = auxiliary.features[: max(len(auxiliary) // classes, 2)]
+    features = np.concatenate([auxiliary.features, *[spare] * len(absent)])
+    return Records(features, np.concatenate([auxiliary.labels, np.repeat(absent, len(spare))]))
+
+
+def skewed(data: Dataset, concentration: float, clients: int, seed: int) -> Dataset:
+    """Deal each class out to simulated sites in shares drawn from a Dirichlet distribution."""
+    person = np.arange(len(data)) if data.groups is None else data.groups
+    _, first, person = np.unique(person, return_index=True, return_inverse=True)
+    generator = Seed(seed).child("skew").generator()
+    for _ in range(_MOST_DEALS):
+        edges = generator.dirichlet([concentration] * clients, len(data.classes)).cumsum(1)[:, :-1]
+        sites = (generator.random((len(first), 1)) > edges[data.labels[first]]).sum(1)
+        if np.bincount(sites, minlength=clients).min() >= LEAST_SITE:
+            names = tuple(f"client {number}" for number in range(1, clients + 1))
+            return replace(data, site_names=names, sites=sites[person])
+    raise InputError(f"skew {concentration:g} leaves one of {clients} clients nearly empty. Raise it, or use fewer.")
+
+
+def _parts(data: Dataset, people: Indices, auxiliary_share: float) -> list[Indices]:
+    """Each site is cut by itself, so that a small one has its share in every part."""
+    sites = np.zeros(len(people), dtype=np.int64) if data.sites is None else data.sites[people[:, 0]]
+    pool_end = auxiliary_share + (1 - auxiliary_share) * POOL_SHARE / (POOL_SHARE + TEST_SHARE)
+    part = np.empty(len(people), dtype=np.int64)
+    for site, name in enumerate(data.site_names or [""]):
+        here = np.flatnonzero(sites == site)
+        if data.site_names and len(here) < LEAST_SITE:
+            raise InputError(f"Site {name!r} has {len(here)} people, and needs {LEAST_SITE}. Merge it or leave it out.")
+        cuts = [round(len(here) * auxiliary_share), round(len(here) * round(pool_end, 9))]
+        part[here] = np.searchsorted(cuts, np.arange(len(here)), side="right")
+    return [people[part == number] for number in range(3)]
+
+
+def _require_one_site_each(data: Dataset) -> None:
+    if data.groups is not None and data.sites is not None:
+        spread = len(np.unique(data.groups * len(data.site_names) + data.sites)) - len(np.unique(data.groups))
+        if spread:
+            raise InputError(
+                f"Column {data.roles.group!r} names the same person at several sites ({spread:,} times), and each site "
+                "would protect only its own part of them. If sites number their people separately, make the numbers "
+                "differ. If not, keep each person at one site."
+            )
+
+
+def split(
+    data: Dataset,
+    seed: int,
+    encoding: Encoding | None = None,
+    public: Dataset | None = None,
+    most_rows: int = MOST_ROWS,
+) -> tuple[Development, Records]:
+    """Return the development records and the test part. The encoding is fitted unless a plan brings it.
+
+    `public` takes the place of the auxiliary part. The test part has one row of each person, since its bound
+    needs independent records.
+    """
+    _require_one_site_each(data)
+    known, pool, test = _parts(data, people_of(data, seed, most_rows), 0.0 if public else AUXILIARY_SHARE)
+    source, known = (public, people_of(public, seed)) if public else (data, known)
+    parts = {"auxiliary": (source, known), "pool": (data, pool), "test": (data, test[:, :1])}
+    for name, (origin, people) in parts.items():
+        missing = np.setdiff1d(np.arange(len(data.classes)), origin.labels[people[people >= 0]])
+        if missing.size and origin is public:
+            raise InputError(f"The auxiliary data {origin.name} has no record of class {data.classes[missing[0]]!r}.")
         if missing.size:
             raise InputError(
                 f"Class {data.classes[missing[0]]!r} has {np.sum(data.labels == missing[0])} records, and the "
-                f"random split left none for the {name} part. Bring more, or merge it with another class."
+                f"random split left none for the {name} part. Bring more, or merge classes with --positive."
             )
-    encoding = encoding or Encoding.fit(data, parts[0])
+    encoding = encoding or Encoding.fit(source, known.T[known.T >= 0])
     features = encoding.apply(data)
-    auxiliary, pool, test = (Records(features[part], data.labels[part]) for part in parts)
-    return Development(auxiliary, pool, encoding), test
+    auxiliary = (
+        replace(take(encoding.apply(public), public, known), sites=None) if public else take(features, data, known)
+    )
+    return Development(auxiliary, take(features, data, pool), encoding, data.site_names), take(
+        features, data, test[:, :1]
+    )

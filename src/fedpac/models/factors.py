@@ -5,7 +5,7 @@ the gradients of n records take n·(out + in) numbers and not n·out·in, and th
 come from dot products of the factors.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from typing import TypeAlias
@@ -39,6 +39,11 @@ def flattened(values: Parameters) -> Tensor:
 def shaped_like(flat: Tensor, like: Parameters) -> Parameters:
     parts = flat.split([layer[0, 0].numel() for layer in like], 2)
     return tuple(part.reshape(layer.shape) for part, layer in zip(parts, like, strict=True))
+
+
+def side_by_side(parts: Sequence[Parameters]) -> Parameters:
+    """Join them along the views."""
+    return parts[0] if len(parts) == 1 else tuple(torch.cat(layer, 1) for layer in zip(*parts, strict=True))
 
 
 def named(values: Parameters, trial: int = 0, view: int = 0) -> dict[str, Tensor]:

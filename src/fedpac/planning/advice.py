@@ -14,7 +14,7 @@ from fedpac.planning.noise import AIM
 from fedpac.protections.distort import Distort
 from fedpac.sections import UtilityLoss
 from fedpac.sections.search import EncryptionOutlook, MapPoint
-from fedpac.training.federation import Setting
+from fedpac.training.setting import Setting
 
 Retest: TypeAlias = Callable[[Setting], UtilityLoss]
 """Tunes a setting's rate, and bounds its utility loss on the test part."""
@@ -28,8 +28,8 @@ def _overshoot(upper: float, cap: float) -> str:
     return f"{rounding.bound(upper)}, which is {rounding.bound(upper - cap)} over the cap of {cap:g}"
 
 
-def _failures(goal: Goal, findings: Findings) -> Iterator[str]:
-    caps, loss, leakage = goal.caps, findings.utility_loss, findings.leakage
+def _failures(goal: Goal, findings: Findings, loss: UtilityLoss) -> Iterator[str]:
+    caps, leakage = goal.caps, findings.leakage
     samples = findings.setting.client.samples
     if loss.diverged_runs:
         yield f"{loss.diverged_runs} of {loss.runs} runs diverged. Lower --learning-rate, or leave it to be tuned."
@@ -80,9 +80,11 @@ def _reachable_caps(
             yield f"These caps look reachable: --max-leakage {leakage_cap:g} --max-utility-loss {utility_cap:g}."
 
 
-def _more_records(bench: Bench, goal: Goal, findings: Findings, points: Sequence[MapPoint]) -> Iterator[str]:
-    cap, setting = goal.caps.max_utility_loss, findings.setting
-    if findings.utility_loss.upper <= cap:
+def _more_records(
+    bench: Bench, goal: Goal, setting: Setting, loss: UtilityLoss, points: Sequence[MapPoint]
+) -> Iterator[str]:
+    cap = goal.caps.max_utility_loss
+    if loss.upper <= cap:
         return
     # The bound's own width should take at most half of the cap, and the loss itself the rest.
     test_records = goal.test_records
@@ -91,12 +93,12 @@ def _more_records(bench: Bench, goal: Goal, findings: Findings, points: Sequence
     # The noise in the model goes as strength / m, so a good point on the map tells the m for this noise.
     good = [point.samples / point.strength for point in points if point.utility_loss <= cap / 3]
     samples = min(good) * strength_of(setting) if good else 0.0
-    have = len(bench.data.auxiliary) + len(bench.data.pool) + goal.test_records
+    have = len(bench.data.auxiliary.rows) + len(bench.data.pool.rows) + goal.test_records
     total = max(test_records / TEST_SHARE, samples * setting.clients / POOL_SHARE)
     if total > 1.1 * have:
         amount = "more than" if test_records >= _MOST_TEST_RECORDS or not good else "about"
         needed = f"{amount} {rounding.round_up(total):,.0f}"
-        yield f"For the caps as they are, bring {needed} records in all; there are {have:,}."
+        yield f"For the caps as they are, bring {needed} {'people' if setting.client.schedule.rows > 1 else 'records'} in all; there are {have:,}."
     if not good:
         yield "Even little noise loses too much with this recipe. Try more --rounds, more --clients or another --model."
 
@@ -126,12 +128,18 @@ def _other_protections(goal: Goal, findings: Findings, outlook: EncryptionOutloo
 
 
 def advise(
-    bench: Bench, goal: Goal, findings: Findings, points: Sequence[MapPoint], outlook: EncryptionOutlook, retest: Retest
+    bench: Bench,
+    goal: Goal,
+    findings: Findings,
+    loss: UtilityLoss,
+    points: Sequence[MapPoint],
+    outlook: EncryptionOutlook,
+    retest: Retest,
 ) -> tuple[str, ...]:
-    advice = [*_failures(goal, findings)]
+    advice = [*_failures(goal, findings, loss)]
     if points:
         advice += [
             *_reachable_caps(bench, goal, findings, points, retest),
-            *_more_records(bench, goal, findings, points),
+            *_more_records(bench, goal, findings.setting, loss, points),
         ]
     return (*advice, *_other_protections(goal, findings, outlook))

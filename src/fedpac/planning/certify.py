@@ -12,7 +12,7 @@ from fedpac.planning.pilot import Proposal
 from fedpac.sections.search import Candidate, Outcome
 from fedpac.seeds import Seed
 from fedpac.stats.sequence import fixed_sequence
-from fedpac.training.federation import Setting
+from fedpac.training.setting import Setting
 from fedpac.training.reference import Reference
 
 
@@ -39,8 +39,12 @@ def certify(
 
     def attack(setting: Setting) -> list[Evidence]:
         if setting not in evidence:
-            progress.expect(sum(planned for _, planned in proposal.tests))
-            fresh = [Evidence(bench, setting, suite, seed.child("leakage"), count) for suite, count in proposal.tests]
+            fresh = [
+                Evidence(bench, site, suite, seed.child("leakage"), count)
+                for suite, count in proposal.tests
+                for site in setting.each_target()
+            ]
+            progress.expect(sum(each.planned for each in fresh))
             evidence[setting] = [
                 each.in_full() if goal.trials else each.until_decided(caps.max_leakage) for each in fresh
             ]

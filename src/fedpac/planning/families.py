@@ -11,7 +11,7 @@ from fedpac.protections.distort import Distort
 from fedpac.protections.gaussian import Gaussian
 from fedpac.protections.laplace import Laplace
 from fedpac.protections.spec import read_links
-from fedpac.training.federation import Setting
+from fedpac.training.setting import Setting
 
 STRENGTHS: dict[type[Mechanism], str] = {Gaussian: "multiplier", Laplace: "multiplier", Distort: "norm"}
 """The argument that sets how much noise a mechanism adds."""

@@ -13,7 +13,7 @@ from fedpac.rounding import two_digits
 from fedpac.sections import Attacker, Caps
 from fedpac.stats import betting
 from fedpac.training.evaluation import constant_mistakes, error_rates
-from fedpac.training.federation import Setting
+from fedpac.training.setting import Setting
 from fedpac.training.reference import Reference
 
 _LOOSEST_DEFAULT_CAP = 0.1

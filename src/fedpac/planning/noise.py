@@ -7,14 +7,14 @@ from functools import cache, partial
 
 from fedpac.attacks.suite import Suite
 from fedpac.auditing.bench import Bench
+from fedpac.auditing.run import is_factored
 from fedpac.auditing.selection import contenders, pilot_trials
-from fedpac.auditing.staging import is_factored
 from fedpac.auditing.trials import Trials, run_trials
 from fedpac.planning.families import LARGEST_STRENGTH, strength_of, with_strength
 from fedpac.planning.goal import MOST_TRIALS, Goal
 from fedpac.rounding import round_up
 from fedpac.seeds import Seed
-from fedpac.training.federation import Setting
+from fedpac.training.setting import Setting
 
 AIM = 0.8  # The share of the cap that the mean leakage should come to.
 _AIM_OVER_FLOOR = 0.7  # The share of the way from the server's floor to the cap, where that is more.
@@ -93,7 +93,9 @@ def calibrate(
 
     def run(probe: Probe, strength: float) -> Trials:
         resized = goal.resized(with_strength(setting, strength), probe.setting.client.samples)
-        return replace(probe, setting=replace(resized, learning_rate=probe.setting.learning_rate)).run(bench, seed)
+        return replace(
+            probe, setting=replace(resized, learning_rate=probe.setting.learning_rate, target=probe.setting.target)
+        ).run(bench, seed)
 
     strength = strength_of(setting)
     least = strength_of(goal.within_epsilon(with_strength(setting, round_up(strength / _REACH))))
@@ -109,7 +111,7 @@ def trials_needed(suite: Suite, pilot: Trials, cap: float, alpha: float) -> int:
     """How many trials the slowest group should need to show that it is under the cap, with some to spare."""
     needed = 0.0
     groups = pilot.by_group()
-    for scores in [groups[label] for label in suite.classes] or groups:
+    for scores in [groups[label] for label in suite.classes or pilot.groups]:
         if not len(scores):
             return MOST_TRIALS
         slack = cap - float(scores.mean())

@@ -10,8 +10,8 @@ from fedpac.protections.chain import Chain
 from fedpac.protections.encrypt import Encrypt
 from fedpac.rounding import round_up
 from fedpac.sections.search import EncryptionOutlook
-from fedpac.training.federation import Setting
-from fedpac.training.transcript import unknown_peers
+from fedpac.training.setting import Setting
+from fedpac.training.transcript import hiding_peers
 
 
 def _encrypted(setting: Setting, goal: Goal) -> Setting:
@@ -20,7 +20,7 @@ def _encrypted(setting: Setting, goal: Goal) -> Setting:
     setting = setting.with_client(protection=Chain((*setting.client.protection.mechanisms, Encrypt(bits))))
     if not goal.family.searches_noise:
         return setting
-    shared = round_up(strength_of(setting) / math.sqrt(1 + unknown_peers(setting)))
+    shared = round_up(strength_of(setting) / math.sqrt(1 + len(hiding_peers(setting))))
     return goal.within_epsilon(with_strength(setting, shared))
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from fedpac.attacks.suite import Suite
 from fedpac.auditing.bench import Bench
+from fedpac.auditing.findings import smallest_site
 from fedpac.auditing.selection import choose_suite
 from fedpac.planning.goal import Goal
 from fedpac.planning.noise import Probe, calibrate, trials_needed
@@ -11,7 +12,7 @@ from fedpac.planning.samples import Forecaster
 from fedpac.planning.start import first_setting
 from fedpac.sections import Attacker
 from fedpac.seeds import Seed
-from fedpac.training.federation import Setting
+from fedpac.training.setting import Setting
 
 _CAREFUL_TRIALS = {"server": 8, "informed": 96}
 _SAME_NOISE = 1.5  # Members chosen at one level of noise are trusted within this factor of it.
@@ -33,7 +34,7 @@ def _probed(attacker: Attacker, ladder: list[Setting]) -> list[Setting]:
 
 def _choose_members(bench: Bench, goal: Goal, ladder: list[Setting], attacker: Attacker, seed: Seed) -> Suite:
     """Beside the informed attacker, who knows more, the server is only tried where it is strongest."""
-    settings = _probed(attacker, ladder)
+    settings = [smallest_site(each) for each in _probed(attacker, ladder)]
     return choose_suite(bench, settings[-1:] if "informed" in goal.attackers else settings, attacker, seed)
 
 
@@ -46,9 +47,10 @@ def run_pilot(bench: Bench, goal: Goal, recipe: Setting, forecast: Forecaster, s
         suites = [_choose_members(bench, goal, ladder, each, seed) for each in goal.attackers]
         progress.stage("Pilot: the noise and the sample count")
         probes = [
-            Probe(suite, rung, _CAREFUL_TRIALS[suite.attacker]).focused(bench, seed.child("noise"))
+            Probe(suite, site, _CAREFUL_TRIALS[suite.attacker]).focused(bench, seed.child("noise"))
             for suite in suites
             for rung in _probed(suite.attacker, ladder)
+            for site in sorted(rung.each_target(), key=lambda each: -each.attacked.samples)
         ]
         before = ladder[len(ladder) // 2]
         setting, pilots = calibrate(bench, goal, before, probes, seed.child("noise"))

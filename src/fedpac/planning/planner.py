@@ -19,7 +19,7 @@ from fedpac.planning.survey import survey
 from fedpac.sections import UtilityLoss
 from fedpac.sections.search import Candidate, EncryptionOutlook, MapPoint, PlanStatus
 from fedpac.seeds import Seed
-from fedpac.training.federation import Setting
+from fedpac.training.setting import Setting
 from fedpac.training.reference import Reference
 
 _WEAK_ATTACKS = "the attacks are weak even without protection, so they cannot vouch for it"
@@ -35,6 +35,7 @@ class Searched:
     status: PlanStatus
     reason: str | None
     findings: Findings
+    utility_loss: UtilityLoss
     candidates: tuple[Candidate, ...]
     seconds: float
 
@@ -42,7 +43,7 @@ class Searched:
     def rank(self) -> tuple[bool, bool, float]:
         """The fewest records among those certified, or else the nearest miss of a family that could be."""
         findings, caps = self.findings, self.goal.caps
-        miss = max(findings.leakage.upper / caps.max_leakage, findings.utility_loss.upper / caps.max_utility_loss)
+        miss = max(findings.leakage.upper / caps.max_leakage, self.utility_loss.upper / caps.max_utility_loss)
         if self.status == "certified":
             return False, False, findings.setting.client.samples
         return True, not _could_pass(self.goal), miss
@@ -75,7 +76,16 @@ def _search(bench: Bench, goal: Goal, recipe: Setting, reference: Reference, tes
         status, reason = "not_certified", f"it {certificate.candidates[0].outcome.replace(' ', ' the ')} cap"
     elif not _could_pass(goal):
         status, reason = "inconclusive", _NO_NOISE
-    return Searched(goal, forecast, status, reason, findings, certificate.candidates, time.perf_counter() - started)
+    return Searched(
+        goal,
+        forecast,
+        status,
+        reason,
+        findings,
+        certificate.comparison.summary(),
+        certificate.candidates,
+        time.perf_counter() - started,
+    )
 
 
 def find_plan(
@@ -97,7 +107,7 @@ def find_plan(
     searched = tuple(_search(bench, each, recipe, reference, test, seed) for each in goals)
     best = min(searched, key=lambda each: each.rank)
     findings, forecast = best.findings, best.forecast
-    points = survey(bench, best.goal, findings, forecast, seed.child("map"))
+    points = survey(bench, best.goal, findings, best.utility_loss, forecast, seed.child("map"))
     encrypted = [each for each in searched if each.findings.setting.client.protection.is_encrypted]
     if measured := [each.findings.setting for each in encrypted if each.status == "certified"]:
         outlook = outlook_of(min(measured, key=lambda each: each.client.samples), is_enough=True)
@@ -109,7 +119,7 @@ def find_plan(
 
     advice: tuple[str, ...] = ()
     if best.status == "not_certified":
-        advice = advise(bench, best.goal, findings, points, outlook, retest)
+        advice = advise(bench, best.goal, findings, best.utility_loss, points, outlook, retest)
     elif best.reason == _WEAK_ATTACKS:
         cure = "Use --attacker both." if best.goal.attackers == ("server",) else "Try another --model."
         advice = (f"{_WEAK_ATTACKS.capitalize()}. {cure}",)

@@ -2,7 +2,7 @@
 
 import bisect
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from fedpac.planning.goal import Goal
 from fedpac.rounding import two_digits
 from fedpac.sections import UtilityLoss
 from fedpac.seeds import Seed
-from fedpac.training.federation import Setting
+from fedpac.training.setting import Setting
 from fedpac.training.reference import Reference
 from fedpac.training.tuning import TUNING_RUNS, tune_learning_rate
 
@@ -53,21 +53,14 @@ class Forecaster:
             auxiliary, test_records = self._bench.data.auxiliary, self._goal.test_records
             seen = compare(self._bench, setting, self._reference, auxiliary, self._seed.child("runs"), runs)
             # The bound's width depends on the number of records, so repeat them to the test part's size.
-            rows = np.resize(np.arange(len(auxiliary)), test_records)
-            stretched = replace(
-                seen,
-                runs=seen.runs[:, rows],
-                reference=seen.reference[rows],
-                constant=seen.constant[rows],
-                labels=seen.labels[rows],
-            )
+            stretched = seen.select(np.resize(np.arange(len(auxiliary)), test_records))
             spread = _SHARED_SPREAD * float((seen.runs - seen.reference).std())
-            error = spread * math.sqrt(1 / len(auxiliary) + 1 / test_records)
+            error = spread * math.sqrt(1 / len(auxiliary.rows) + 1 / test_records)
             self._known[setting, runs] = Forecast(setting, stretched.summary(), error)
         return self._known[setting, runs]
 
     def most_samples(self, setting: Setting) -> int:
-        return len(self._bench.data.pool) // setting.clients
+        return max(setting.site_sizes, default=len(self._bench.data.pool.rows) // setting.clients)
 
     def _smallest(self, setting: Setting, offset: float, runs: int | None = None) -> Setting:
         """The fewest records whose forecast is at most `offset` standard errors over the cap, or else all."""

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 from fedpac.auditing.bench import Bench
+from fedpac.auditing.findings import smallest_site
 from fedpac.auditing.selection import core_suite
 from fedpac.errors import DivergedError
 from fedpac.models.factors import Parameters, inner
@@ -15,8 +16,8 @@ from fedpac.protections.gaussian import CLIP_RANGE
 from fedpac.randomness import TrialStreams
 from fedpac.rounding import two_digits
 from fedpac.seeds import Seed
-from fedpac.training.federation import Setting
-from fedpac.training.transcript import unknown_peers
+from fedpac.training.setting import Setting
+from fedpac.training.transcript import hiding_peers
 from fedpac.training.tuning import usual_learning_rate
 
 _CLIP_SHARES = (0.4, 0.8, 0.15)  # Of the usual norm before training. The first is the start.
@@ -41,9 +42,9 @@ def _usual_norm(bench: Bench, setting: Setting, seed: Seed) -> float:
 
 def _first_strength(bench: Bench, setting: Setting, seed: Seed) -> float:
     client = setting.client
-    shares = client.update(_first_weights(bench, setting, seed), *bench.prior.population).shares
+    shares = client.by_row.update(_first_weights(bench, setting, seed), *bench.prior.population).shares
     usual = float(shares.squared_norms.median() ** 0.5) * client.schedule.divisor or 1.0
-    rounds_over_peers = setting.rounds / (1 + unknown_peers(setting))
+    rounds_over_peers = setting.rounds / (1 + len(hiding_peers(setting)))
     return two_digits(math.sqrt(rounds_over_peers) / _FIRST_MU * usual * exposure(setting))
 
 
@@ -65,8 +66,9 @@ def _choose_clip(
     bench: Bench, goal: Goal, start: Setting, clips: list[float], forecast: Forecaster, seed: Seed
 ) -> Setting:
     """Give each clip the noise that it needs and a rate that suits it, and keep the one that loses least."""
+    site = smallest_site(start)
     probes = [
-        Probe(core_suite(bench, start, attacker, seed), start, _ROUGH_TRIALS[attacker]).focused(bench, seed)
+        Probe(core_suite(bench, site, attacker, seed), site, _ROUGH_TRIALS[attacker]).focused(bench, seed)
         for attacker in goal.attackers[-1:]  # The informed one, where it takes part.
     ]
     tried, failure, setting = [], None, start
@@ -75,7 +77,9 @@ def _choose_clip(
         if goal.tune_rate:
             setting = forecast.tuned(replace(setting, learning_rate=start.learning_rate * clips[0] / clip))
         try:
-            setting, _ = calibrate(bench, goal, setting, [replace(each, setting=setting) for each in probes], seed)
+            setting, _ = calibrate(
+                bench, goal, setting, [replace(each, setting=smallest_site(setting)) for each in probes], seed
+            )
         except DivergedError as error:
             failure = error
         else:

@@ -13,9 +13,10 @@ from fedpac.planning.goal import Goal
 from fedpac.planning.noise import Probe
 from fedpac.planning.samples import ROUGH_RUNS, Forecaster
 from fedpac.rounding import round_up
+from fedpac.sections import UtilityLoss
 from fedpac.sections.search import MapPoint
 from fedpac.seeds import Seed
-from fedpac.training.federation import Setting
+from fedpac.training.setting import Setting
 
 _TRIALS = {"server": 2, "informed": 12}
 _MOST_LEAKAGE = 0.45  # The map reaches down to about the noise that leaks this much.
@@ -44,8 +45,10 @@ def _leakage(bench: Bench, suites: Sequence[Suite], setting: Setting, seed: Seed
     return max(float(each.max()) for each in means) if all(len(each) for each in means) else None
 
 
-def survey(bench: Bench, goal: Goal, findings: Findings, forecast: Forecaster, seed: Seed) -> tuple[MapPoint, ...]:
-    """The attackers are the certificate's. The informed one goes after the classes that leaked most there.
+def survey(
+    bench: Bench, goal: Goal, findings: Findings, reported_loss: UtilityLoss, forecast: Forecaster, seed: Seed
+) -> tuple[MapPoint, ...]:
+    """The attackers are the certificate's. The informed one goes after the site and the classes that leaked most.
 
     A family whose noise is not searched has no map.
     """
@@ -53,7 +56,7 @@ def survey(bench: Bench, goal: Goal, findings: Findings, forecast: Forecaster, s
     if not (goal.family.searches_noise and findings.evidence):
         return ()
     bench.engine.progress.stage("Mapping other sample counts and noise levels")
-    points = []
+    points, target = [], findings.worst_site.target
     for samples in _counts(
         reported.client.samples, reported.client.schedule.batch_size or 1, forecast.most_samples(reported)
     ):
@@ -61,18 +64,18 @@ def survey(bench: Bench, goal: Goal, findings: Findings, forecast: Forecaster, s
         suites = [
             replace(
                 each.suite,
-                blind=core_suite(bench, column, each.suite.attacker, seed).blind,
+                blind=core_suite(bench, replace(column, target=target), each.suite.attacker, seed).blind,
                 classes=contenders(each.trials),
             )
-            for each in findings.evidence
+            for each in findings.worst
         ]
         for strength in _strengths(findings):
             setting = with_strength(column, strength)
             leakage: float | None = findings.leakage.mean
-            loss = findings.utility_loss
+            loss = reported_loss
             if setting != reported:
                 cell = forecast(forecast.tuned(setting), ROUGH_RUNS)
-                leakage, loss = _leakage(bench, suites, cell.setting, seed), cell.loss
+                leakage, loss = _leakage(bench, suites, replace(cell.setting, target=target), seed), cell.loss
             points.append(
                 MapPoint(
                     samples=samples,

@@ -32,6 +32,7 @@ class Schedule:
     samples: int  # The planned count m.
     local_steps: int = 1
     batch_size: int | None = None  # Expected, under Poisson sampling. None for all the records.
+    rows: int = 1  # The most that one person has. People are what is counted, sampled and clipped.
 
     @property
     def divisor(self) -> int:
@@ -74,7 +75,7 @@ class Size:
 
     parameters: int
     layers: int
-    clients: int
+    weights: tuple[float, ...]  # Of the clients.
     values: int
     bits: int = 32  # Of each value.
     overhead: int = 0  # Bytes.

@@ -71,10 +71,13 @@ class Chain:
             upload = each.undo(upload)
         return upload
 
-    def mean(self, uploads: Parameters) -> Parameters:
-        """The server's average over the clients, as they receive it."""
-        cipher = self.find(Encrypt)
-        return cipher.mean(uploads) if cipher else tuple(layer.mean(1, keepdim=True) for layer in uploads)
+    def mean(self, uploads: Parameters, weights: tuple[float, ...]) -> Parameters:
+        """The server's weighted average over the clients, as they receive it."""
+        if cipher := self.find(Encrypt):
+            return cipher.mean(uploads, weights)
+        if len(set(weights)) == 1:
+            return tuple(layer.mean(1, keepdim=True) for layer in uploads)
+        return tuple((layer * layer.new_tensor(weights)[:, None, None]).sum(1, keepdim=True) for layer in uploads)
 
     def deviation(self, schedule: Schedule, parameters: int) -> float:
         """Of the noise on each uploaded value."""
@@ -84,8 +87,8 @@ class Chain:
         """That of the first mechanism, since the others only process its output. Encryption earns none."""
         return self.mechanisms[0].epsilon(schedule, rounds, delta) if self.mechanisms else None
 
-    def upload_bytes(self, network: DenseNetwork, clients: int) -> int:
-        size = Size(network.parameter_count, len(network.widths) - 1, clients, network.parameter_count)
+    def upload_bytes(self, network: DenseNetwork, weights: tuple[float, ...]) -> int:
+        size = Size(network.parameter_count, len(network.widths) - 1, weights, network.parameter_count)
         for each in self.mechanisms:
             size = each.resize(size)
         return math.ceil(size.values * size.bits / 8) + size.overhead

@@ -23,24 +23,24 @@ class Encrypt(Mechanism):
         checks.whole("encrypt's bits", self.bits, *BITS_RANGE)
         checks.within("encrypt's range", self.range, *VALUE_RANGE)
 
-    def encoding(self, clients: int) -> FixedPoint:
-        return FixedPoint(self.bits, self.range, (1 / clients,) * clients)
+    def encoding(self, weights: tuple[float, ...]) -> FixedPoint:
+        return FixedPoint(self.bits, self.range, weights)
 
     def send(self, upload: Upload, schedule: Schedule, noise: Noise) -> Upload:
         """Attacks get the values before they are rounded, so that coarse bits never pass for protection."""
         return upload
 
-    def mean(self, uploads: Parameters) -> Parameters:
+    def mean(self, uploads: Parameters, weights: tuple[float, ...]) -> Parameters:
         """What the cipher's sum decodes to, without the cipher. NaN where it would refuse a value."""
-        encoding = self.encoding(uploads[0].shape[1])
+        encoding = self.encoding(weights)
         means = []
         for layer in uploads:
             wide = layer.double()
-            integers = (wide * (encoding.weights[0] / encoding.step)).round_()
+            integers = (wide * wide.new_tensor([weight / encoding.step for weight in weights])[:, None, None]).round_()
             integers.masked_fill_(wide.abs() > self.range, torch.nan)
             means.append((integers.sum(1, keepdim=True) * encoding.step).to(layer.dtype))
         return tuple(means)
 
     def resize(self, size: Size) -> Size:
         """Every value is encrypted, as the positions that sparsity kept would show."""
-        return replace(size, values=0, overhead=self.encoding(size.clients).upload_bytes(size.parameters))
+        return replace(size, values=0, overhead=self.encoding(size.weights).upload_bytes(size.parameters))

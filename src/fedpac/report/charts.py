@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from fedpac.report.verdict import unit_name
 from fedpac.results.kinds import Measured, Plan
 from fedpac.sections import ClassLeakage, TrialBound, UtilityLoss
 from fedpac.sections.search import MapPoint
@@ -73,6 +74,7 @@ class Cell:
 class Heatmap:
     title: str
     axis: str
+    unit: str
     cap: float
     is_bound: bool
     samples: list[int]
@@ -97,7 +99,7 @@ def heatmaps(plan: Plan) -> list[Heatmap]:
             return Cell(value, _shade(value, cap), point is not None and point.is_reported)
 
         rows = [(strength, [cell(points.get((strength, count))) for count in samples]) for strength in strengths]
-        return Heatmap(title, axis, cap, is_bound, samples, rows)
+        return Heatmap(title, axis, unit_name(plan), cap, is_bound, samples, rows)
 
     return [
         heatmap("Mean leakage", plan.caps.max_leakage, is_bound=False),

@@ -1,7 +1,10 @@
-"""The families of protection side by side, and what encryption would need, in plain words."""
+"""Families and sites side by side, and what encryption would need, in plain words."""
+
+from collections.abc import Sequence
 
 from fedpac import rounding
-from fedpac.results.kinds import Plan
+from fedpac.results.kinds import Measured, Plan
+from fedpac.sections import Bound
 from fedpac.sections.search import FamilyResult
 
 TRUST = (
@@ -49,5 +52,23 @@ def as_table(plan: Plan) -> str:
         )
         for each in plan.families
     ]
+    return _aligned(rows)
+
+
+def sites_table(result: Measured) -> str:
+    """For the terminal. Each figure is a mean, then its bound."""
+
+    def figure(found: Bound | None) -> str:
+        return f"{rounding.estimate(found.mean)} ({rounding.bound(found.upper)})" if found else ""
+
+    rows = [("site", "count", "leakage", "its cap" if result.caps else "", "utility loss")]
+    rows += [
+        (each.name, f"{each.samples:,}", figure(each.leakage), each.leakage_status or "", figure(each.utility_loss))
+        for each in result.sites
+    ]
+    return _aligned(rows)
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

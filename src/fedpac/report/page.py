@@ -7,7 +7,7 @@ import jinja2
 from fedpac import rounding, sections
 from fedpac.report import charts, comparison, pictures, statements
 from fedpac.report.learning_curves import learning_curves
-from fedpac.report.verdict import disclosure, exposure, guarantee, setting_rows, verdict
+from fedpac.report.verdict import disclosure, exposure, guarantee, setting_rows, unit_name, verdict
 from fedpac.results.kinds import Measured, Result
 
 
@@ -28,6 +28,7 @@ def _environment() -> jinja2.Environment:
         pictures=pictures,
         sections=sections,
         statements=statements,
+        unit_name=unit_name,
     )
     return environment
 
@@ -40,7 +41,7 @@ def render(result: Result) -> str:
         .render(
             result=result,
             verdict=verdict(result),
-            guarantee=guarantee(result.dp),
+            guarantee=guarantee(result),
             exposure=f"{exposure(result)} {disclosure(result)}" if isinstance(result, Measured) else "",
             setting=setting_rows(result),
             galleries=[pictures.gallery(each, result.encoding) for each in examples],

@@ -8,7 +8,7 @@ from fedpac import rounding
 from fedpac.report import comparison
 from fedpac.results.kinds import Audit, Measured, Plan, Result, TrainingRun
 from fedpac.rounding import per_hundred, percent
-from fedpac.sections import GOOD_RUN_SHARE, Caps, DifferentialPrivacy
+from fedpac.sections import GOOD_RUN_SHARE, Caps
 
 _WEAK_EPSILON = 3.0
 _EMPTY_EPSILON = 20.0
@@ -24,9 +24,16 @@ class Verdict:
     sentence: str
 
 
+def unit_name(result: Result) -> str:
+    return "people" if result.training.rows_per_person > 1 else "records"
+
+
 def _sites(result: Result) -> str:
-    clients = result.training.clients
-    return f"{result.samples_per_client:,} records at {f'each of {clients} sites' if clients > 1 else 'the one site'}"
+    clients, count = result.training.clients, f"{result.samples_per_client:,} {unit_name(result)}"
+    if result.scope.sites == "single":
+        return f"this site's {count}"
+    most = "up to " if result.scope.sites == "real" or result.scope.skew else ""
+    return f"{most}{count} at {f'each of {clients} sites' if clients > 1 else 'the one site'}"
 
 
 _NOT_ATTACKED = (
@@ -37,16 +44,18 @@ _NOT_ATTACKED = (
 
 def _promise(result: Measured, caps: Caps) -> str:
     leakage = result.leakage
-    utility = (
+    utility = result.utility_loss and (
         f"least {10 * GOOD_RUN_SHARE:g} in 10 trained models make at most {per_hundred(caps.max_utility_loss)} more "
-        f"errors per 100 cases than unprotected training. This holds with {per_hundred(result.confidence)}% confidence."
+        "errors per 100 cases than unprotected training"
     )
+    confidence = f"This holds with {per_hundred(result.confidence)}% confidence."
     if not leakage.trials:
-        return f"With {_sites(result)}, {_NOT_ATTACKED} At {utility}"
+        return f"With {_sites(result)}, {_NOT_ATTACKED}{f' At {utility}. {confidence}' if utility else ''}"
     attacks = "the attacks that were run get" if leakage.informed else f"{_SERVER_ALONE} gets"
     return (
         f"With {_sites(result)} and the planned noise{' and encryption' if leakage.is_encrypted else ''}, {attacks} on "
-        f"average at most {per_hundred(caps.max_leakage)}% closer to a record than a blind guess does, and at {utility}"
+        f"average at most {per_hundred(caps.max_leakage)}% closer to a record than a blind guess does"
+        f"{f', and at {utility}' if utility else ''}. {confidence}"
     )
 
 
@@ -54,10 +63,12 @@ def _finding(result: Measured) -> str:
     leakage, loss = result.leakage, result.utility_loss
     classes = leakage.informed.by_class if leakage.informed else {}
     missed = ", ".join(repr(name) for name, each in classes.items() if not each.trials)
-    utility = (
-        f"The model made {100 * abs(loss.mean):.1f} {'more' if loss.mean >= 0 else 'fewer'} errors per 100 cases "
-        "than unprotected training on the whole pool."
-    )
+    utility = "The model's quality is not measured at a single site."
+    if loss:
+        utility = (
+            f"The model made {100 * abs(loss.mean):.1f} {'more' if loss.mean >= 0 else 'fewer'} errors per 100 cases "
+            "than unprotected training on the whole pool."
+        )
     if not leakage.trials:
         return f"With {_sites(result)}, {_NOT_ATTACKED} {utility}"
     who = "the strongest attack" if leakage.informed else _SERVER_ALONE
@@ -72,7 +83,7 @@ def _finding(result: Measured) -> str:
 def _open_questions(result: Measured, caps: Caps) -> str:
     unmet = {
         "leakage": result.leakage.upper > caps.max_leakage,
-        "utility": not result.utility_loss.meets(caps.max_utility_loss),
+        "utility": not (result.utility_loss is None or result.utility_loss.meets(caps.max_utility_loss)),
         "epsilon": not caps.allows(result.dp.record_epsilon),
     }
     names = [name for name, is_unmet in unmet.items() if is_unmet]
@@ -122,6 +133,9 @@ def _of_audit(audit: Audit) -> Verdict:
         return Verdict("Measured, not certified", tone, _finding(audit))
     if audit.status == "holds":
         return Verdict("The plan holds", "good", _promise(audit, audit.caps))
+    if audit.leakage.upper <= audit.caps.max_leakage and audit.is_short:
+        short = "The leakage cap holds here, but this site has fewer records than the plan's utility counts on. "
+        return Verdict("Inconclusive", "bad", short + _finding(audit))
     unsure = f"These trials neither confirm nor refute the plan's {_open_questions(audit, audit.caps)}. "
     return Verdict("Inconclusive", "bad", unsure + _finding(audit))
 
@@ -163,12 +177,13 @@ def disclosure(result: Measured) -> str:
     )
 
 
-def guarantee(dp: DifferentialPrivacy) -> str:
+def guarantee(result: Result) -> str:
     """Differential privacy stands beside the measured leakage, and is never mixed with it."""
+    dp, unit = result.dp, "person" if result.training.rows_per_person > 1 else "record"
     if dp.epsilon is None or dp.record_epsilon is None:
         return "There is no differential privacy guarantee: nothing limits what a stronger attacker could learn."
     sentence = (
-        f"Against every possible attacker, one record has differential privacy with "
+        f"Against every possible attacker, one {unit} has differential privacy with "
         f"epsilon {rounding.epsilon(dp.record_epsilon)} (delta {rounding.odds(dp.delta)})."
     )
     if dp.record_epsilon > _EMPTY_EPSILON:
@@ -182,8 +197,8 @@ def guarantee(dp: DifferentialPrivacy) -> str:
 
 def setting_rows(result: Result) -> list[tuple[str, str]]:
     training = result.training
-    samples = result.sites[0].samples if isinstance(result, Measured) else result.samples_per_client
-    rows = [("records per client", f"{samples:,}"), ("protection", result.protection)]
+    samples = max(each.samples for each in result.sites) if isinstance(result, Measured) else result.samples_per_client
+    rows = [(f"{unit_name(result)} per client", f"{samples:,}"), ("protection", result.protection)]
     if result.dp.noise_deviation:
         rows.append(("noise", f"deviation {result.dp.noise_deviation:.3g} on each uploaded value"))
     steps = f" of {training.local_steps} steps" if training.local_steps > 1 else ""
@@ -203,7 +218,8 @@ def _figure_rows(result: Measured) -> list[tuple[str, str]]:
         found = figure(each.mean, each.upper, caps.max_leakage if caps else None, extra)
         rows.append((f"leakage, {name}", found if each.trials else "0 by assumption: it never gets the key"))
     cap = caps.max_utility_loss if caps else None
-    rows.append(("utility loss", figure(loss.mean, loss.upper, cap, f"{loss.runs} runs")))
+    if loss:
+        rows.append(("utility loss", figure(loss.mean, loss.upper, cap, f"{loss.runs} runs")))
     if isinstance(result, Audit) and (phase := result.phase_two):
         count = phase.cost or f"more than {phase.reconstructions}"
         rows.append(("phase 2", f"{count} reconstructions teach a classifier to {percent(phase.target_error)} error"))
@@ -217,10 +233,12 @@ def as_text(result: Result) -> str:
     blocks = [
         textwrap.fill(f"{said.title}. {said.sentence}", _WIDTH),
         "\n".join(f"  {name:<20}{value}" for name, value in rows),
-        textwrap.fill(f"{guarantee(result.dp)} {limits}", _WIDTH),
+        textwrap.fill(f"{guarantee(result)} {limits}", _WIDTH),
     ]
     if isinstance(result, Plan) and len(result.families) > 1:
         blocks.insert(2, comparison.as_table(result))
+    if isinstance(result, Measured) and result.has_distinct_sites:
+        blocks.insert(2, comparison.sites_table(result))
     wrap = textwrap.TextWrapper(_WIDTH, "- ", "  ", break_on_hyphens=False)
     if lines := result.notices + (result.advice if isinstance(result, Plan) else ()):
         blocks.append("\n".join(wrap.fill(line) for line in lines))

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from fedpac.protections.own import Own
 from fedpac.sections import GOOD_RUN_SHARE, DifferentialPrivacy, Leakage, Scope
-from fedpac.training.federation import Setting
-from fedpac.training.transcript import unknown_peers
+from fedpac.training.setting import Setting
+from fedpac.training.transcript import hiding_peers
 
 _SERVER = (
     "The server follows the protocol. It sees every upload, and knows the model, the protection and the labels. "
@@ -17,15 +17,18 @@ _ENCRYPTED = (
 )
 _EPSILON = (
     "Epsilon holds against every attacker, for zeroing one {unit}. It covers the training run, not the planning "
-    "or the stored encoding, and a person with several records is protected less."
+    "or the stored encoding."
 )
 
 
 def _of_epsilon(setting: Setting, dp: DifferentialPrivacy) -> Iterator[str]:
     if dp.epsilon is None:
         return
-    yield _EPSILON.format(unit="record" if dp.unit == "record" else "site's whole update")
-    if dp.unit == "record" and setting.client.schedule.sampling_rate < 1:
+    several = (
+        "" if setting.client.schedule.rows > 1 else " A person with several records is protected less: see --group."
+    )
+    yield _EPSILON.format(unit="site's whole update" if dp.unit == "client" else dp.unit) + several
+    if dp.unit != "client" and setting.client.schedule.sampling_rate < 1:
         yield "Epsilon counts on Poisson minibatches that stay as secret as the noise."
 
 
@@ -43,6 +46,24 @@ def _of_attackers(setting: Setting, leakage: Leakage) -> Iterator[str]:
         yield "Sparsity and rounding save bytes, and are not privacy: with no noise, a guess can be checked exactly."
 
 
+def _of_scope(setting: Setting, scope: Scope) -> Iterator[str]:
+    records = {
+        "simulated": f"clients drawn at random from these {scope.pool_records:,} pool records",
+        "real": f"these sites, each drawing at random from its part of the {scope.pool_records:,} pool records",
+        "single": f"the very {scope.pool_records:,} records that this site will train on",
+    }[scope.sites]
+    yield f"The figures hold for {records}, and for exactly this model, rounds, steps, learning rate, protection and count."
+    if (rows := setting.client.schedule.rows) > 1:
+        yield f"The unit is the person, with up to {rows} rows: people are counted, clipped, attacked and tested."
+    if scope.sites == "single":
+        yield "The model's quality is not measured here, as it depends on the other sites' records."
+    else:
+        yield (
+            f"The utility bound holds for at least {GOOD_RUN_SHARE:.0%} of runs, on records like the "
+            f"{scope.test_records:,} test records."
+        )
+
+
 def for_measurement(
     setting: Setting, leakage: Leakage, scope: Scope, dp: DifferentialPrivacy, is_plan: bool
 ) -> tuple[str, ...]:
@@ -58,7 +79,7 @@ def for_measurement(
     ]
     if protection.is_encrypted and leakage.informed:
         sentences.append("The informed attacker is one of the sites. It sees the sum, and knows every other record.")
-        if unknown_peers(setting) and protection.adds_noise:
+        if hiding_peers(setting):
             sentences.append(
                 f"The figures count on the noise of all {setting.clients} sites. They do not hold if one drops out, "
                 "adds less noise, or shares its noise with another."
@@ -66,10 +87,7 @@ def for_measurement(
     if not leakage.server:
         sentences.append("Only the informed attacker was run. It knows all that the server does, and more.")
     sentences += [
-        f"The figures hold for clients drawn at random from these {scope.pool_records:,} pool records, and for "
-        "exactly this model, rounds, steps, learning rate, protection and number of records.",
-        f"The utility bound holds for at least {GOOD_RUN_SHARE:.0%} of runs, on records like the "
-        f"{scope.test_records:,} test records.",
+        *_of_scope(setting, scope),
         *_of_epsilon(setting, dp),
     ]
     if is_plan:

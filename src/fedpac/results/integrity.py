@@ -18,8 +18,9 @@ def contradiction(plan: Plan) -> str | None:
     ):
         if not (certified := [each for each in certified if getattr(each, part) == ours]):
             return f"its {name} is not the one that was certified"
+    counts, is_one_pool = [site.samples for site in plan.sites], plan.scope.sites == "simulated" and not plan.scope.skew
     bounds = [leakage, *leakage.attackers.values(), *(leakage.informed.by_class.values() if leakage.informed else ())]
-    if len(plan.sites) != plan.training.clients or any(site.samples != samples for site in plan.sites):
+    if len(plan.sites) != plan.training.clients or samples != max(counts) or (is_one_pool and min(counts) != samples):
         return "its sites are not those that were measured"
     if max(each.upper for each in bounds) > plan.caps.max_leakage or not leakage.control.passed:
         return "its leakage breaks the cap or the control"

@@ -98,13 +98,17 @@ class Measured(Result):
     confidence: Cap
     caps: Caps | None
     leakage: Leakage
-    utility_loss: UtilityLoss
+    utility_loss: UtilityLoss | None
     disclosure: Disclosure
     sites: tuple[Site, ...]
     constants: Constants
     theorems: tuple[Evaluation, ...]
 
     _examples: tuple[Examples, ...] = PrivateAttr(default=())
+
+    @property
+    def has_distinct_sites(self) -> bool:
+        return self.scope.sites == "real" or self.scope.skew is not None
 
     @model_validator(mode="after")
     def _was_attacked(self) -> Self:
@@ -119,6 +123,7 @@ class Plan(Measured):
     kind: Literal["plan"] = "plan"
     status: PlanStatus
     caps: Caps
+    utility_loss: UtilityLoss
     advice: tuple[str, ...]
     candidates: tuple[Candidate, ...]
     families: tuple[FamilyResult, ...]
@@ -142,12 +147,13 @@ class Plan(Measured):
 
 
 class Audit(Measured):
-    """What `fedpac.audit` returns. It has caps only when it checked a plan."""
+    """What `fedpac.audit` returns. It has caps only when it checked a plan, and no utility at a single site."""
 
     kind: Literal["audit"] = "audit"
     status: Literal["measured", "holds", "exceeded", "inconclusive"]
     samples_per_client: PositiveInt
     phase_two: PhaseTwo | None
+    is_short: bool  # A single site has fewer records than the plan counts on.
 
 
 class TrainingRun(Result):

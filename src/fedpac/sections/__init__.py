@@ -15,6 +15,7 @@ from pydantic import (
 Share: TypeAlias = Annotated[float, Field(ge=0, le=1)]
 Cap: TypeAlias = Annotated[float, Field(gt=0, lt=1)]
 Metric: TypeAlias = Literal["error", "balanced-error"]
+Standing: TypeAlias = Literal["holds", "exceeded", "inconclusive"]
 Attacker: TypeAlias = Literal["server", "informed"]
 
 GOOD_RUN_SHARE = 0.9
@@ -107,7 +108,8 @@ class Site(Section):
     samples: PositiveInt
     weight: Share
     leakage: Bound
-    utility_loss: Bound
+    leakage_status: Standing | None  # Against the cap, if there is one.
+    utility_loss: Bound | None
 
 
 class Training(Section):
@@ -116,13 +118,14 @@ class Training(Section):
     rounds: PositiveInt
     local_steps: PositiveInt
     batch_size: PositiveInt | None
+    rows_per_person: PositiveInt  # The most that are used.
     learning_rate: PositiveFloat
 
 
 class DifferentialPrivacy(Section):
     epsilon: NonNegativeFloat | None
     delta: Cap
-    unit: Literal["record", "client"]
+    unit: Literal["record", "person", "client"]
     adjacency: Literal["zero-out"] = "zero-out"
     record_epsilon: NonNegativeFloat | None  # More than `epsilon` where the unit is the client.
     noise_deviation: NonNegativeFloat
@@ -147,9 +150,12 @@ class Scope(Section):
     """The records that a result speaks of. There is no digest of them, which would confirm a guess at one."""
 
     data: str
+    sites: Literal["simulated", "real", "single"]
+    skew: PositiveFloat | None  # Of simulated sites that were dealt out by label.
+    auxiliary_data: str | None  # Public data that took the auxiliary part's place.
     auxiliary_records: PositiveInt
     pool_records: PositiveInt
-    test_records: PositiveInt
+    test_records: NonNegativeInt
 
 
 class Seeds(Section):

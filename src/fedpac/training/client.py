@@ -1,16 +1,17 @@
 """The one client update (Eq. 7 and 8), which the simulator runs and the attacker inverts."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from fedpac.models.dense import Backpropagation, DenseNetwork
-from fedpac.models.factors import Factors, Parameters, dot, summed_like, total
-from fedpac.protections.base import RecordClip, Schedule, Upload
+from fedpac.models.factors import Factors, Parameters, total
+from fedpac.protections.base import Schedule, Upload
 from fedpac.protections.chain import Chain
 from fedpac.randomness import Noise
+from fedpac.training.clipping import Clipping
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,7 +20,7 @@ class Hand:
 
     features: Tensor  # [trial, view, feature, record]
     labels: Tensor  # [trial, view, record]
-    used: Tensor | None = None  # [trial, view, step, record], as 0 or 1. None where every step uses all.
+    used: Tensor | None = None  # [trial, view, step, record]: each row's weight, or 0. None where all are 1.
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,23 +30,13 @@ class Update:
     shares: Factors  # Each record's gradient, clipped and divided by the planned count.
     _raw: Backpropagation
     _scale: Tensor
-    _clip: RecordClip | None
+    _clipping: Clipping | None
 
     def pull_back(self, slope: Factors, softness: float = 0.0) -> Tensor:
         """Turn a slope with respect to `shares` into one with respect to the records. Overwrites `slope`."""
-        raw = self._raw.gradients
-        if self._clip is None:
+        if self._clipping is None:
             return self._raw.pull_back(slope.scaled(self._scale), softness)
-        # A clipped record's scale falls as its norm grows, which cancels the slope along the gradient.
-        along = total(dot(ours, theirs) for ours, theirs in zip(raw.errors, slope.errors, strict=True))
-        is_l2 = self._clip.order == 2
-        norms, parts = (raw.squared_norms, raw.layer_norms) if is_l2 else (raw.l1_norms, raw.layer_l1_norms)
-        shrink = torch.where(norms > self._clip.norm**self._clip.order, -along * self._scale / norms, 0.0)
-        for (error, given), (error_slope, given_slope), (error_norm, given_norm) in zip(
-            raw.layers, slope.layers, parts, strict=True
-        ):
-            error_slope.mul_(self._scale).addcmul_(error if is_l2 else error.sign(), shrink * given_norm)
-            given_slope.addcmul_(given if is_l2 else given.sign(), summed_like(shrink * error_norm, given))
+        self._clipping.pull_back(slope, self._scale)
         return self._raw.pull_back(slope, softness)
 
 
@@ -79,18 +70,20 @@ class Client:
         """Of the noise on each uploaded value."""
         return self.protection.deviation(self.schedule, self.network.parameter_count)
 
+    @property
+    def by_row(self) -> "Client":
+        """The same recipe, for people who have one record each."""
+        return replace(self, schedule=replace(self.schedule, rows=1))
+
     def update(self, weights: Parameters, features: Tensor, labels: Tensor, used: Tensor | None = None) -> Update:
         """One step. `features` is [trial, view, feature, record], `labels` [trial, view, record] and `used`
         [trial, view, 1, record]."""
         raw = self.network.backpropagate(weights, features, labels)
         clip, divisor = self.protection.record_clip, self.schedule.divisor
-        if clip is None:
-            scale = features.new_tensor(1 / divisor)
-        else:
-            inverse = raw.gradients.squared_norms.rsqrt() if clip.order == 2 else raw.gradients.l1_norms.reciprocal()
-            scale = inverse.mul_(clip.norm).clamp_max_(1).div_(divisor)
+        clipping = Clipping(raw.gradients, clip, self.schedule.rows, used) if clip else None
+        scale = clipping.factor().div_(divisor) if clipping else features.new_tensor(1 / divisor)
         scale = scale if used is None else scale * used
-        return Update(raw.gradients.scaled(scale), raw, scale, clip)
+        return Update(raw.gradients.scaled(scale), raw, scale, clipping)
 
     def walk(
         self, start: Parameters, hand: Hand, rate: Tensor | float, disturb: Callable[[Parameters], Parameters]
@@ -107,11 +100,14 @@ class Client:
             moved = tuple(map(torch.add, moved, taken)) if step else taken
         return Walk(path, gradients, moved)
 
-    def sample(self, features: Tensor, labels: Tensor, noise: Noise) -> Hand:
-        """Draw a round's Poisson minibatches."""
-        rate = self.schedule.sampling_rate
-        shape = (labels.shape[1], self.schedule.local_steps, labels.shape[2])
-        return Hand(features, labels, noise.bernoulli(rate, *shape) if rate < 1 else None)
+    def sample(self, features: Tensor, labels: Tensor, weights: Tensor | None, noise: Noise) -> Hand:
+        """Draw a round's Poisson minibatches of people. `weights` [trial, view, record] are the rows' shares in them."""
+        schedule = self.schedule
+        used = None if weights is None else weights[:, :, None].expand(-1, -1, schedule.local_steps, -1)
+        if schedule.sampling_rate < 1:
+            drawn = noise.bernoulli(schedule.sampling_rate, labels.shape[1], schedule.local_steps, schedule.samples)
+            used = drawn if used is None else used * drawn.repeat_interleave(schedule.rows, 3)
+        return Hand(features, labels, used)
 
     def upload(self, weights: Parameters, hand: Hand, rate: Tensor | float, noise: Noise) -> tuple[Upload, Walk]:
         """What leaves the client, g̃ of Eq. 8, and the steps behind it."""

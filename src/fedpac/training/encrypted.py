@@ -9,7 +9,8 @@ from fedpac.encryption.key_files import read_keys
 from fedpac.errors import InputError
 from fedpac.models.factors import Parameters, flattened, shaped_like
 from fedpac.protections.encrypt import Encrypt
-from fedpac.training.federation import Mean, Setting
+from fedpac.training.federation import Mean
+from fedpac.training.setting import Setting
 
 
 def cipher_mean(setting: Setting, keys: Path | None) -> Mean | None:
@@ -19,7 +20,7 @@ def cipher_mean(setting: Setting, keys: Path | None) -> Mean | None:
         if keys:
             raise InputError(f"keys are for encryption, which {setting.client.protection.spec} lacks. Add +encrypt.")
         return None
-    pair, encoding = read_keys(keys) if keys else generate_keys(), cipher.encoding(setting.clients)
+    pair, encoding = read_keys(keys) if keys else generate_keys(), cipher.encoding(setting.weights)
 
     def mean(uploads: Parameters) -> Parameters:
         flat, like = flattened(uploads), tuple(layer[:, :1] for layer in uploads)

@@ -1,7 +1,7 @@
 """Whole federated runs, many at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import islice
 from typing import TypeAlias
 
@@ -10,73 +10,34 @@ from torch import Tensor
 
 from fedpac.data.split import Records
 from fedpac.errors import DivergedError, InputError
-from fedpac.models.factors import Parameters, flattened
+from fedpac.models.factors import Parameters, flattened, side_by_side
 from fedpac.protections.base import Upload
-from fedpac.protections.chain import Chain
 from fedpac.protections.encrypt import Encrypt
-from fedpac.protections.gaussian import Gaussian
 from fedpac.randomness import TrialStreams
-from fedpac.sections import DifferentialPrivacy, Training
 from fedpac.training.client import Client, Hand, Walk
+from fedpac.training.setting import Setting
 
 Mean: TypeAlias = Callable[[Parameters], Parameters]
-"""From uploads [trial, client, ...] to their average [trial, 1, ...]."""
+"""From uploads [trial, client, ...] to their weighted average [trial, 1, ...]."""
+Deal: TypeAlias = tuple[Tensor, ...]
+"""For each cohort, its people in the pool, as [trial, client, person]."""
 
 
-@dataclass(frozen=True)
-class Setting:
-    """Everything that fixes the distribution of a run on a given pool."""
+@dataclass(frozen=True, eq=False)
+class Turn:
+    """A cohort's part in a round. Its views are the clients."""
 
     client: Client
-    clients: int
-    rounds: int
-    learning_rate: float
-
-    def with_client(self, *, samples: int | None = None, protection: Chain | None = None) -> "Setting":
-        schedule = replace(self.client.schedule, samples=samples or self.client.samples)
-        return replace(self, client=Client(self.client.network, protection or self.client.protection, schedule))
-
-    def privacy(self, delta: float) -> DifferentialPrivacy:
-        protection, schedule = self.client.protection, self.client.schedule
-        epsilon, noise = protection.epsilon(schedule, self.rounds, delta), protection.find(Gaussian)
-        return DifferentialPrivacy(
-            epsilon=epsilon,
-            delta=delta,
-            unit="client" if noise and not noise.record_clip else "record",
-            record_epsilon=noise.for_one_record().epsilon(schedule, self.rounds, delta) if noise else epsilon,
-            noise_deviation=self.client.deviation,
-        )
-
-    @property
-    def training(self) -> Training:
-        return Training(
-            model=self.client.network.spec,
-            clients=self.clients,
-            rounds=self.rounds,
-            local_steps=self.client.schedule.local_steps,
-            batch_size=self.client.schedule.batch_size,
-            learning_rate=self.learning_rate,
-        )
-
-    @property
-    def upload_bytes(self) -> int:
-        return self.client.protection.upload_bytes(self.client.network, self.clients)
-
-    @property
-    def round_floats(self) -> int:
-        """About how many numbers one round of one run keeps in memory."""
-        network, steps = self.client.network, self.client.schedule.local_steps
-        return self.clients * 4 * (self.client.samples * sum(network.widths) + steps * network.parameter_count)
+    hand: Hand
+    walk: Walk
+    upload: Upload
 
 
 @dataclass(frozen=True, eq=False)
 class Round:
-    """Its views are the clients, except in the shared weights."""
-
     before: Parameters
-    hand: Hand
-    walk: Walk
-    upload: Upload
+    turns: list[Turn]
+    uploads: Parameters
     mean: Parameters
     after: Parameters
 
@@ -88,33 +49,50 @@ def gather(records: Records, indices: Tensor) -> tuple[Tensor, Tensor]:
     return features, torch.from_numpy(records.labels[rows]).to(indices.device)
 
 
-def draw_clients(setting: Setting, pool: Records, streams: TrialStreams) -> Tensor:
-    """Deal out disjoint records as [trial, client, record]. A larger m only adds to each hand."""
-    dealt = streams.permutation(len(pool))[:, : setting.clients * setting.client.samples]
-    return dealt.reshape(-1, setting.client.samples, setting.clients).mT
+def rows_of(pool: Records, people: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The records of people [..., person], and each one's weight in its person. A person's spare rows weigh 0."""
+    if pool.people is None:
+        return people, None
+    rows = torch.from_numpy(pool.people[people.cpu().numpy()]).to(people.device)
+    return rows.flatten(-2), ((rows >= 0) / (rows >= 0).sum(-1, keepdim=True)).flatten(-2)
+
+
+def draw_clients(setting: Setting, pool: Records, streams: TrialStreams) -> Deal:
+    """Deal out disjoint people. A larger m only adds to each hand."""
+    hands = []
+    for cohort in setting.cohorts:
+        roster, count = torch.from_numpy(pool.roster(cohort.site)).to(streams.device), cohort.client.samples
+        dealt = roster[streams.permutation(len(roster))[:, : cohort.views * count]]
+        hands.append(dealt.reshape(-1, count, cohort.views).mT)
+    return tuple(hands)
 
 
 def endless_rounds(
     setting: Setting,
     pool: Records,
-    hands: Tensor,
+    deal: Deal,
     streams: TrialStreams,
     rates: Sequence[float] = (),
     mean: Mean | None = None,
 ) -> Iterator[Round]:
-    """Train from fresh weights. The server's step is Eq. 9, whose weights are equal for equal counts.
+    """Train from fresh weights. The server's step is Eq. 9.
 
     `rates` gives each trial a learning rate of its own, and `mean` stands in for the simulated server.
     """
-    client, (features, labels) = setting.client, gather(pool, hands)
-    rate = features.new_tensor(rates or [setting.learning_rate]).view(-1, 1, 1, 1)
-    weights = client.network.initial(streams)
+    dealt, shares = [rows_of(pool, people) for people in deal], setting.weights
+    held = [(each.client, *gather(pool, rows), part) for each, (rows, part) in zip(setting.cohorts, dealt, strict=True)]
+    weights = setting.client.network.initial(streams)
+    rate = weights[0].new_tensor(rates or [setting.learning_rate]).view(-1, 1, 1, 1)
     while True:
-        hand = client.sample(features, labels, streams)
-        upload, walk = client.upload(weights, hand, rate, streams)
-        average = (mean or client.protection.mean)(upload.values)
+        turns = []
+        for client, *records in held:
+            hand = client.sample(*records, streams)
+            upload, walk = client.upload(weights, hand, rate, streams)
+            turns.append(Turn(client, hand, walk, upload))
+        uploads = side_by_side([turn.upload.values for turn in turns])
+        average = mean(uploads) if mean else setting.client.protection.mean(uploads, shares)
         stepped = tuple(layer.addcmul(each, rate, value=-1) for layer, each in zip(weights, average, strict=True))
-        yield Round(weights, hand, walk, upload, average, stepped)
+        yield Round(weights, turns, uploads, average, stepped)
         weights = stepped
 
 
@@ -123,11 +101,11 @@ def is_finite(weights: Parameters) -> Tensor:
     return torch.stack([layer.square().sum((1, 2, 3)).isfinite() for layer in weights]).all(0)
 
 
-def _breakdown(setting: Setting, upload: Upload, number: int) -> DivergedError:
+def _breakdown(setting: Setting, uploads: Parameters, number: int) -> DivergedError:
     protection = setting.client.protection
     if cipher := protection.find(Encrypt):
         try:
-            cipher.encoding(setting.clients).require_in_range(float(flattened(upload.values).abs().max()))
+            cipher.encoding(setting.weights).require_in_range(float(flattened(uploads).abs().max()))
         except InputError as error:
             return DivergedError(f"Training stopped in round {number}. {error}")
     return DivergedError(
@@ -137,10 +115,10 @@ def _breakdown(setting: Setting, upload: Upload, number: int) -> DivergedError:
 
 
 def checked_rounds(
-    setting: Setting, pool: Records, hands: Tensor, streams: TrialStreams, mean: Mean | None = None
+    setting: Setting, pool: Records, deal: Deal, streams: TrialStreams, mean: Mean | None = None
 ) -> Iterator[Round]:
     """The planned rounds, with an error that names the round in which any run diverges."""
-    for number, step in enumerate(islice(endless_rounds(setting, pool, hands, streams, mean=mean), setting.rounds), 1):
+    for number, step in enumerate(islice(endless_rounds(setting, pool, deal, streams, mean=mean), setting.rounds), 1):
         if not is_finite(step.after).all():
-            raise _breakdown(setting, step.upload, number)
+            raise _breakdown(setting, step.uploads, number)
         yield step

@@ -20,7 +20,8 @@ from fedpac.sections import Metric
 from fedpac.seeds import Seed
 from fedpac.training.client import Client
 from fedpac.training.evaluation import Mistakes, error_rates, mistakes
-from fedpac.training.federation import Setting, draw_clients, endless_rounds
+from fedpac.training.federation import draw_clients, endless_rounds
+from fedpac.training.setting import Setting
 
 _RATES = (0.02, 0.05, 0.12, 0.3, 0.8, 2.0)
 _SEEDS = 4
@@ -44,11 +45,13 @@ def _train(
     engine: Engine, setting: Setting, data: Development, metric: Metric, seed: Seed, rates: Sequence[float]
 ) -> tuple[NDArray[np.float64], Parameters]:
     """One run per rate, each until its auxiliary error stops falling. Return those errors and weights."""
+    pool = Records(data.pool.features, data.pool.labels)
 
     def work(chunk: range) -> tuple[NDArray[np.float64], Parameters]:
         streams = TrialStreams(seed, chunk, engine.device)
-        hands = draw_clients(setting, data.pool, streams)
-        rounds = endless_rounds(setting, data.pool, hands, streams, [rates[run] for run in chunk])
+        rounds = endless_rounds(
+            setting, pool, draw_clients(setting, pool, streams), streams, [rates[run] for run in chunk]
+        )
         least, found_at = np.full(len(chunk), np.inf), np.zeros(len(chunk))
         is_running = np.ones(len(chunk), dtype=np.bool_)
         best: Parameters = ()

@@ -1,4 +1,4 @@
-"""What can be seen of one client over a whole run. Clients are drawn alike, so the first stands for each."""
+"""What can be seen of the attacked client over a whole run."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from fedpac.errors import InputError
-from fedpac.models.factors import Parameters, flattened
+from fedpac.models.factors import Parameters, flattened, side_by_side
 from fedpac.protections.base import Upload
 from fedpac.protections.own import Own
-from fedpac.training.federation import Round, Setting
+from fedpac.training.federation import Round, Turn
+from fedpac.training.setting import Setting
 
 _TOLERATED_MISFIT = 2.0  # Times the stated deviation.
 
@@ -23,28 +24,34 @@ class Transcript:
     upload: Upload  # With the protection undone as far as it can be.
     used: Tensor | None  # [trial, round, step, record]
     peer_noise: Parameters | None  # What the other clients add to the upload in an encrypted sum.
+    peer_variance: float  # Of that, as a multiple of the upload's own.
 
 
-def unknown_peers(setting: Setting) -> int:
-    """How many other clients' noise hides the first from a client who holds the key.
+def hiding_peers(setting: Setting) -> list[tuple[float, float]]:
+    """The clients whose noise hides the first from one who holds the key: each one's weight over the first's, and
+    its noise's variance over the first's once weighted.
 
-    That one takes its own noise out. Where more than noise is applied, it is granted the upload by itself.
+    The key holder is the last, and takes its own noise out. Where more than noise is applied, it is granted the
+    upload by itself.
     """
-    protection = setting.client.protection
-    return max(setting.clients - 2, 0) if protection.is_encrypted and protection.is_additive else 0
+    protection, first = setting.client.protection, setting.attacked
+    if not (protection.is_encrypted and protection.is_additive and protection.adds_noise):
+        return []
+    clients = [each.client for each in setting.cohorts for _ in range(each.views)]
+    shares = [each.samples / first.samples for each in clients[1:-1]]
+    return [
+        (share, (share * each.deviation / first.deviation) ** 2)
+        for share, each in zip(shares, clients[1:], strict=False)
+    ]
 
 
 def _first(values: Parameters) -> Parameters:
     return tuple(layer[:, :1].clone() for layer in values)
 
 
-def _joined(rounds: Iterable[Parameters]) -> Parameters:
-    return tuple(torch.cat(layer, 1) for layer in zip(*rounds, strict=True))
-
-
-def _signal(step: Round) -> Parameters:
+def _signal(turn: Turn) -> Parameters:
     """The uploads as they would be without noise."""
-    clean, scale = step.walk.clean, step.upload.scale
+    clean, scale = turn.walk.clean, turn.upload.scale
     return clean if scale is None else tuple(layer * scale for layer in clean)
 
 
@@ -62,27 +69,28 @@ def _require_true_likelihood(own: Own, upload: Upload, signal: Parameters) -> No
 
 
 def record_transcript(setting: Setting, rounds: Iterable[Round]) -> Transcript:
-    peers, own = unknown_peers(setting), setting.client.protection.find(Own)
+    peers, own = hiding_peers(setting), setting.client.protection.find(Own)
     kept: dict[str, list[Parameters]] = {}
     for step in rounds:
-        upload = step.upload
+        turn, upload = step.turns[0], step.turns[0].upload
         parts = {
             "weights": step.before,
             "values": upload.values,
             "slack": upload.slack,
             "scale": None if upload.scale is None else (upload.scale,),
-            "used": None if step.hand.used is None else (step.hand.used,),
-            "signal": _signal(step) if own else None,
+            "used": None if turn.hand.used is None else (turn.hand.used,),
+            "signal": _signal(turn) if own else None,
         }
         if peers:
-            pairs = zip(upload.values, _signal(step), strict=True)
-            parts["peers"] = tuple((sent - clean)[:, 1 : 1 + peers].sum(1, keepdim=True) for sent, clean in pairs)
+            shares = step.mean[0].new_tensor([0, *(share for share, _ in peers), 0])[:, None, None]
+            pairs = zip(step.uploads, side_by_side([_signal(each) for each in step.turns]), strict=True)
+            parts["peers"] = tuple(((sent - clean) * shares).sum(1, keepdim=True) for sent, clean in pairs)
         for name, part in parts.items():
             if part:
                 kept.setdefault(name, []).append(_first(part))
-    whole = {name: _joined(each) for name, each in kept.items()}
+    whole = {name: side_by_side(each) for name, each in kept.items()}
     [scale], [used] = whole.get("scale", [None]), whole.get("used", [None])
     seen = setting.client.protection.undo(Upload(whole["values"], upload.variance, scale, whole.get("slack")))
     if own:
         _require_true_likelihood(own, seen, whole["signal"])
-    return Transcript(whole["weights"], seen, used, whole.get("peers"))
+    return Transcript(whole["weights"], seen, used, whole.get("peers"), sum(variance for _, variance in peers))

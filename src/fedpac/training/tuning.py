@@ -18,7 +18,8 @@ from fedpac.sections import Metric
 from fedpac.seeds import Seed
 from fedpac.training.client import Client
 from fedpac.training.evaluation import Mistakes, error_rates, mistakes
-from fedpac.training.federation import Setting, draw_clients, endless_rounds, is_finite
+from fedpac.training.federation import draw_clients, endless_rounds, is_finite
+from fedpac.training.setting import Setting
 
 TUNING_RUNS = 8
 _RATE_STEP = 1.5

@@ -1,0 +1,102 @@
+"""Everything that fixes the distribution of a run on a given pool."""
+
+from dataclasses import dataclass, replace
+
+from fedpac.protections.chain import Chain
+from fedpac.protections.gaussian import Gaussian
+from fedpac.sections import DifferentialPrivacy, Training
+from fedpac.training.client import Client
+
+
+@dataclass(frozen=True)
+class Cohort:
+    """Clients that follow one recipe, and advance together as the views of one tensor."""
+
+    client: Client
+    views: int
+    site: int | None  # None for simulated clients, who are drawn alike from the whole pool.
+
+
+@dataclass(frozen=True)
+class Setting:
+    client: Client  # With the planned count m. A smaller site brings all that it has.
+    clients: int
+    rounds: int
+    learning_rate: float
+    site_sizes: tuple[int, ...] = ()  # Empty for simulated clients.
+    target: int = 0  # The site under attack.
+
+    def with_client(self, *, samples: int | None = None, protection: Chain | None = None) -> "Setting":
+        schedule = replace(self.client.schedule, samples=samples or self.client.samples)
+        return replace(self, client=Client(self.client.network, protection or self.client.protection, schedule))
+
+    @property
+    def counts(self) -> tuple[int, ...]:
+        return (
+            tuple(min(size, self.client.samples) for size in self.site_sizes) or (self.client.samples,) * self.clients
+        )
+
+    def _client_at(self, site: int) -> Client:
+        count, schedule = self.counts[site], self.client.schedule
+        batch_size = schedule.batch_size and min(schedule.batch_size, count)
+        return replace(self.client, schedule=replace(schedule, samples=count, batch_size=batch_size))
+
+    @property
+    def attacked(self) -> Client:
+        return self._client_at(self.target) if self.site_sizes else self.client
+
+    def each_target(self) -> list["Setting"]:
+        """Simulated clients are drawn alike, so the first stands for each of them."""
+        return [replace(self, target=site) for site in range(len(self.site_sizes) or 1)]
+
+    @property
+    def cohorts(self) -> list[Cohort]:
+        """The attacked client comes first, and the largest of the others last."""
+        if not self.site_sizes:
+            return [Cohort(self.client, self.clients, None)]
+        order = sorted(range(self.clients), key=lambda site: (site != self.target, self.counts[site]))
+        return [Cohort(self._client_at(site), 1, site) for site in order]
+
+    @property
+    def weights(self) -> tuple[float, ...]:
+        """Of Eq. 9, in the order of the cohorts."""
+        total = sum(self.counts)
+        return tuple(each.client.samples / total for each in self.cohorts for _ in range(each.views))
+
+    def privacy(self, delta: float) -> DifferentialPrivacy:
+        """At the smallest site, whose minibatches take the largest share of its records."""
+        protection, schedule = (
+            self.client.protection,
+            min(self.cohorts, key=lambda each: each.client.samples).client.schedule,
+        )
+        epsilon, noise = protection.epsilon(schedule, self.rounds, delta), protection.find(Gaussian)
+        return DifferentialPrivacy(
+            epsilon=epsilon,
+            delta=delta,
+            unit="client" if noise and not noise.record_clip else "person" if schedule.rows > 1 else "record",
+            record_epsilon=noise.for_one_record().epsilon(schedule, self.rounds, delta) if noise else epsilon,
+            noise_deviation=self.client.deviation,
+        )
+
+    @property
+    def training(self) -> Training:
+        return Training(
+            model=self.client.network.spec,
+            clients=self.clients,
+            rounds=self.rounds,
+            local_steps=self.client.schedule.local_steps,
+            batch_size=self.client.schedule.batch_size,
+            rows_per_person=self.client.schedule.rows,
+            learning_rate=self.learning_rate,
+        )
+
+    @property
+    def upload_bytes(self) -> int:
+        return self.client.protection.upload_bytes(self.client.network, self.weights)
+
+    @property
+    def round_floats(self) -> int:
+        """About how many numbers one round of one run keeps in memory."""
+        network, schedule = self.client.network, self.client.schedule
+        records = sum(self.counts) * schedule.rows
+        return 4 * (records * sum(network.widths) + self.clients * schedule.local_steps * network.parameter_count)
