@@ -61,6 +61,7 @@ class Dataset:
     roles: Roles = Roles()
     guesses: tuple[str, ...] = field(default=(), repr=False)  # Every guess that reading made, as a sentence.
     notices: tuple[str, ...] = field(default=(), repr=False)  # Those that every result should repeat.
+    missing: Mapping[str, int] = field(default_factory=dict, repr=False)  # By column of the source, in its order.
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -1,96 +1,104 @@
-"""Turn a built-in name or a pair of arrays into a `Dataset`."""
+"""Turn whatever holds the user's records into a `Dataset`."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias
+from os import PathLike
+from typing import TYPE_CHECKING, Any, TypeAlias, Union, Unpack
 
-import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
-from fedpac import checks
-from fedpac.data.dataset import Dataset, Feature
+from fedpac.data.dataset import Dataset, Layout
+from fedpac.data.reading.options import Names, Options, ReadingOptions, checked
 from fedpac.errors import InputError
 
-Source: TypeAlias = Dataset | str | tuple[ArrayLike, ArrayLike]
+if TYPE_CHECKING:
+    import pandas
+    import torch
 
-BUILT_IN = ("digits", "breast-cancer", "wine")
-MOST_CLASSES = 100
-_LARGEST_VALUE = 1e100  # Its square, summed over the records, still fits a float64.
+__all__ = ["ReadingOptions", "Source", "load", "load_like"]
+
+Source: TypeAlias = Union[
+    Dataset,
+    str,
+    PathLike[str],
+    Sequence[str | PathLike[str]],
+    tuple[ArrayLike, ArrayLike],
+    "pandas.DataFrame",
+    "torch.utils.data.Dataset[Any]",
+]
 
 
-def load(data: Source) -> Dataset:
-    """Load `digits`, `breast-cancer` or `wine`, or wrap a pair `(x, y)`.
+def load(
+    data: Source,
+    *,
+    label: str | int | None = None,
+    site: str | int | None = None,
+    group: str | int | None = None,
+    drop: Names | None = None,
+    positive: Names | None = None,
+    numeric: Names | None = None,
+    categorical: Names | None = None,
+    missing: Names | None = None,
+    header: int | None = None,
+    separator: str | None = None,
+    decimal: str | None = None,
+    dates: str | None = None,
+    sheet: str | int | None = None,
+    text_encoding: str | None = None,
+) -> Dataset:
+    """Read labelled records. `fedpac.inspect` shows the result, with every guess that was made.
 
-    `x` is a table of numbers [record, column], or grey images [record, height, width] with pixels in
-    [0, 1]. `y` holds one class label per record.
+    `data` is `digits`, `breast-cancer` or `wine`; a file (delimited text, xlsx, Parquet, .npz or IDX); a folder
+    of images by class; a list of paths, one for each site; a pair `(x, y)`; a DataFrame; or a torch Dataset.
+    A column is given by its name, or by its number from 1. Several are a list, or text with commas.
+
+    Args:
+        label: The column to predict. By default the last.
+        site: The column that names each record's site.
+        group: The column that names each record's person, at whichever site.
+        drop: Columns to leave out.
+        positive: The labels that become the class "yes". The rest become "no".
+        numeric: Columns to keep as numbers, with any other cell missing.
+        categorical: Columns to keep as categories.
+        missing: The cells that mean "missing", in place of `?`, `NA` and the like. A blank always does.
+        header: The line or row that names the columns, counted from 1, or 0 for none.
+        separator: One character, or `comma`, `semicolon`, `tab` or `space`.
+        decimal: `point` or `comma`.
+        dates: `day-first` or `month-first`.
+        sheet: A workbook's sheet, by name or number.
+        text_encoding: Such as `cp1250`.
     """
+    keywords = {name: value for name, value in locals().items() if name != "data"}
+    options = checked(keywords)
     if isinstance(data, Dataset):
+        _require_none(options)
         return data
-    if isinstance(data, str):
-        return _built_in(checks.choice("data", data, BUILT_IN))
-    if isinstance(data, tuple) and len(data) == 2:
-        return _from_arrays(*data)
-    raise InputError(
-        f"data must be one of {', '.join(BUILT_IN)}, or a pair (x, y) of arrays, not a {type(data).__name__}."
-    )
+    return _read(data, options, None)
 
 
-def _built_in(name: str) -> Dataset:
-    from sklearn import datasets  # Takes a second to import, which arrays need not pay.
+def load_like(data: Source, layout: Layout, **keywords: Unpack[ReadingOptions]) -> Dataset:
+    """Read further records as a plan's data was read. The result has the layout's columns and classes, in order."""
+    options = checked(keywords)
+    if isinstance(data, Dataset):
+        from fedpac.data.reading.conform import conform
 
-    bunch = getattr(datasets, f"load_{name.replace('-', '_')}")()
-    labels = bunch.target_names[bunch.target]
-    if name == "digits":
-        return replace(_from_arrays(bunch.images / 16, labels), name=name, public=True)
-    columns = tuple(Feature(str(column)) for column in bunch.feature_names)
-    return replace(_from_arrays(bunch.data, labels), name=name, columns=columns, public=True)
-
-
-def _from_arrays(x: ArrayLike, y: ArrayLike) -> Dataset:
-    values = _numbers(x)
-    classes, labels = _classes(y, len(values))
-    is_image = values.ndim == 3
-    return Dataset(
-        name="your data",
-        features=values.reshape(len(values), -1),
-        labels=labels,
-        classes=classes,
-        columns=() if is_image else tuple(Feature(f"column {index + 1}") for index in range(values.shape[1])),
-        image_shape=(values.shape[1], values.shape[2]) if is_image else None,
-    )
+        _require_none(options)
+        return conform(data, layout)
+    return _read(data, options, layout)
 
 
-def _numbers(x: ArrayLike) -> NDArray[np.float64]:
-    try:
-        if np.iscomplexobj(x):
-            raise TypeError("it is complex")
-        values = np.array(x, dtype=np.float64)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"x must be a rectangular array of real numbers: {error}") from None
-    if values.ndim not in (2, 3) or values.size == 0:
-        raise InputError(f"x must have shape [record, column] or [record, height, width], not {values.shape}.")
-    bad = np.argwhere(~(np.abs(values) <= _LARGEST_VALUE))
-    if len(bad):
-        raise InputError(f"x{bad[0].tolist()} is {values[tuple(bad[0])]}. Fill in or drop such values.")
-    if values.ndim == 3 and (values.min() < 0 or values.max() > 1):
-        raise InputError(
-            f"Pixels must lie in [0, 1], but x runs from {values.min():g} to {values.max():g}. Rescale it."
-        )
-    return values
+def _require_none(options: Options) -> None:
+    if given := [name for name, value in vars(options).items() if value != getattr(Options, name)]:
+        raise InputError(f"This Dataset is already loaded. Give {', '.join(given)} to the fedpac.load that reads it.")
 
 
-def _classes(y: ArrayLike, records: int) -> tuple[tuple[str, ...], NDArray[np.int64]]:
-    try:
-        given: NDArray[Any] = np.asarray(y)
-        names, labels = np.unique(given, return_inverse=True)
-    except (TypeError, ValueError):
-        raise InputError("y must hold labels of one kind, with none missing.") from None
-    if given.shape != (records,):
-        raise InputError(f"y must hold one label for each of the {records} records, not shape {given.shape}.")
-    if any(name != name for name in names):
-        raise InputError("y holds NaN. Drop the records that have no label.")
-    if not 2 <= len(names) <= MOST_CLASSES:
-        raise InputError(
-            f"y must have from 2 to {MOST_CLASSES} classes, not {len(names)}. "
-            "FedPAC trains classifiers: put a continuous outcome into bands."
-        )
-    return tuple(str(name) for name in names), labels.astype(np.int64)
+def _read(data: Source, options: Options, layout: Layout | None) -> Dataset:
+    from fedpac.data.reading.assembly import assemble
+    from fedpac.data.reading.sources import BUILT_IN, read_sources
+    from fedpac.data.reading.table import Log
+
+    if isinstance(data, list | tuple) and len(data) == 1 and isinstance(data[0], str):
+        data = data[0]
+    log = Log()
+    tables, sites = read_sources(data, options, log)
+    return replace(assemble(tables, sites, options, layout, log), public=isinstance(data, str) and data in BUILT_IN)

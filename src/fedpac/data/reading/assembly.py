@@ -1,0 +1,184 @@
+"""Join the sources' tables into one `Dataset`."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedpac.data.dataset import Dataset, Feature, Layout, Roles
+from fedpac.data.reading import limits
+from fedpac.data.reading.features import read_feature
+from fedpac.data.reading.labels import classes_of, compare_sites
+from fedpac.data.reading.options import Options
+from fedpac.data.reading.roles import Casting, Column, cast
+from fedpac.data.reading.spelling import NO_VALUE, Words, cleaned, label_key, word_key, words
+from fedpac.data.reading.table import Cells, Log, Table, counted, listed
+from fedpac.data.reading.values import Origin
+from fedpac.errors import InputError
+
+
+def assemble(tables: list[Table], sources: list[str], options: Options, layout: Layout | None, log: Log) -> Dataset:
+    """`sources` names the site of each table, for where there are several and no column says otherwise."""
+    _require_one_form(tables, layout)
+    casting = cast(tables, options, layout, log)
+    limits.require_table("The data", sum(map(len, tables)), len(casting.columns))
+    source = np.repeat(np.arange(len(tables), dtype=np.int64), list(map(len, tables)))
+    found = _role_words(tables, casting, options)
+    kept = _complete_rows(tables, source, found, log)
+    origins = [Origin(table, np.flatnonzero(kept[source == at]), options) for at, table in enumerate(tables)]
+    missing = {
+        column: _count_missing(column, tables, options) for column in casting.columns if column not in casting.features
+    }
+    found = {role: _among(each, kept) for role, each in found.items()}
+    source = source[kept]
+
+    def place(row: int) -> str:
+        return tables[source[row]].place(np.concatenate([origin.rows for origin in origins])[row])
+
+    what = f"The label column {casting.label.name!r}" if casting.label else f"The label of {tables[0].name!r}"
+    labels, positive = classes_of(found["label"], what, options.positive, layout, place, log)
+    sites = found.get("site") or (Words(tuple(sources), source) if len(tables) > 1 else None)
+    if sites:
+        limits.require("The data", "sites", len(sites.names), "Check --site.")
+        compare_sites(labels, sites.names, sites.codes, log)
+    if casting.site and len(tables) > 1:
+        log.guess(f"The files were pooled, since column {casting.site.name!r} names the sites.")
+    pixels = [table.pixels for table in tables if table.pixels is not None]
+    features: NDArray[np.floating]
+    if pixels:
+        features = pixels[0] if len(pixels) == 1 else np.concatenate(pixels)
+        features, used = (features if kept.all() else features[kept]).reshape(len(source), -1), {}
+    else:
+        features, used = _features(casting, origins, layout, missing, log)
+        _report_gaps(features, tuple(used.values()), sites, log)
+    roles = (casting.label, casting.site, casting.group)
+    label, site, group = (column.name if column else None for column in roles)
+    dropped = tuple(column.name for column in casting.columns if column not in used and column not in roles)
+    return Dataset(
+        name=", ".join(table.name for table in tables),
+        features=features,
+        labels=labels.codes,
+        classes=labels.names,
+        columns=tuple(used.values()),
+        image_shape=pixels[0].shape[1:] if pixels else None,
+        site_names=sites.names if sites else (),
+        sites=sites.codes if sites else None,
+        groups=_people(found["person"], sites, log) if "person" in found else None,
+        roles=Roles(label, positive, site, group, dropped),
+        guesses=tuple(log.guesses),
+        notices=tuple(log.notices),
+        missing={column.name: missing[column] for column in (*casting.columns, *used)},
+    )
+
+
+def _require_one_form(tables: list[Table], layout: Layout | None) -> None:
+    forms = ["a table" if each.pixels is None else f"images of shape {each.pixels.shape[1:]}" for each in tables]
+    for table, form in zip(tables, forms, strict=True):
+        if form != forms[0]:
+            raise InputError(f"{tables[0].name!r} holds {forms[0]}, but {table.name!r} holds {form}.")
+    if layout and bool(layout.kinds) != (tables[0].pixels is None):
+        raise InputError(
+            f"{tables[0].name!r} holds {forms[0]}, but the model takes {'a table' if layout.kinds else 'images'}."
+        )
+
+
+def _person_key(text: str) -> str:
+    """A spreadsheet drops leading zeros, and one person must not become two."""
+    key = word_key(text)
+    return "" if key in NO_VALUE else (key.lstrip("0") or "0") if key.isdecimal() else key
+
+
+def _role_words(tables: list[Table], casting: Casting, options: Options) -> dict[str, Words]:
+    def read(parts: list[Cells], key: Callable[[str], str]) -> Words:
+        return words([cleaned(cells, options.missing) for cells in parts], key)
+
+    if casting.label:
+        found = {"label": read(list(casting.label.parts.values()), label_key)}
+    else:  # A folder called NA is a class.
+        found = {"label": words([cleaned(table.labels, options.missing or ()) for table in tables], label_key)}
+    if casting.site:
+        found["site"] = read(list(casting.site.parts.values()), word_key)
+    if casting.group:
+        found["person"] = read(list(casting.group.parts.values()), _person_key)
+    return found
+
+
+def _complete_rows(
+    tables: list[Table], source: NDArray[np.int64], found: dict[str, Words], log: Log
+) -> NDArray[np.bool_]:
+    kept = np.ones(len(source), dtype=bool)
+    for role, each in found.items():
+        for at, table in enumerate(tables):
+            own = source == at
+            lacking = (each.codes[own] < 0) & kept[own]
+            kept[own] &= ~lacking
+            if not kept[own].any():
+                raise InputError(
+                    f"No record of {table.name!r} has a {role}. Check --{role.replace('person', 'group')}."
+                )
+            if lacking.any():
+                log.notice(
+                    f"{counted(lacking.sum(), 'record')} of {table.name!r} had no {role} and went unused, "
+                    f"the first at {table.unit} {table.lines[lacking.argmax()]}."
+                )
+    return kept
+
+
+def _among(column: Words, kept: NDArray[np.bool_]) -> Words:
+    seen, codes = np.unique(column.codes[kept], return_inverse=True)
+    return replace(column, names=tuple(column.names[code] for code in seen), codes=codes.astype(np.int64))
+
+
+def _count_missing(column: Column, tables: list[Table], options: Options) -> int:
+    present = (len(cells) - cleaned(cells, options.missing).null_count for cells in column.parts.values())
+    return sum(map(len, tables)) - int(sum(present))
+
+
+def _features(
+    casting: Casting, origins: list[Origin], layout: Layout | None, missing: dict[Column, int], log: Log
+) -> tuple[NDArray[np.float64], dict[Column, Feature]]:
+    """Also counts each column's missing values into `missing`."""
+    ends = np.cumsum([0, *(len(origin.rows) for origin in origins)])
+    by_column = np.full((len(casting.features), ends[-1]), np.nan)
+    plain_numbers = all(origin.table.plain_numbers for origin in origins)
+    used: dict[Column, Feature] = {}
+    for column in casting.features:
+        known = layout.kinds[column.name] if layout else "numeric" if plain_numbers else None
+        parts = [origins[source].part(column.name, cells) for source, cells in column.parts.items()]
+        if not parts:
+            used[column], missing[column] = Feature(column.name, known or "numeric"), int(ends[-1])
+        elif read := read_feature(column.name, parts, known, casting.forced.get(column), log):
+            for source, values in zip(column.parts, read.values, strict=True):
+                by_column[len(used), ends[source] : ends[source + 1]] = values
+            missing[column] = int(np.isnan(by_column[len(used)]).sum())
+            used[column] = read.feature
+        else:
+            missing[column] = int(ends[-1]) - sum(len(part.cells) - part.cells.null_count for part in parts)
+    if not used:
+        dropped = " ".join(notice for notice in log.notices if "left out, since" in notice)
+        raise InputError(f"{origins[0].table.name!r} has no column left to learn from. {dropped}".strip())
+    if gaps := [column.name for column in used if missing[column]]:
+        log.guess(f"Blanks and marks such as ? and NA were read as missing values (--missing) in {listed(gaps)}.")
+    return np.ascontiguousarray(by_column[: len(used)].T), used
+
+
+def _report_gaps(features: NDArray[np.floating], columns: tuple[Feature, ...], sites: Words | None, log: Log) -> None:
+    gaps = np.isnan(features)
+    for code, site in enumerate(sites.names if sites else [None]):
+        empty = (gaps[sites.codes == code] if sites else gaps).all(axis=0)
+        if names := [column.name for column, lacking in zip(columns, empty, strict=True) if lacking]:
+            log.notice(
+                f"{f'Site {site!r}' if site else 'The data'} has no values for {listed(names)}, which count as missing."
+            )
+
+
+def _people(people: Words, sites: Words | None, log: Log) -> NDArray[np.int64]:
+    """Count them in order of appearance, so that the numbers say nothing of their identifiers."""
+    firsts = np.unique(people.codes, return_index=True)[1]
+    if sites and (shared := len(np.unique(people.codes[sites.codes != sites.codes[firsts][people.codes]]))):
+        log.notice(
+            f"{counted(shared, 'identifier')} of --group turned up at several sites. Each is taken for one person: "
+            "if the sites number their people separately, put the site into the identifier."
+        )
+    return np.argsort(np.argsort(firsts)).astype(np.int64)[people.codes]

@@ -1,0 +1,131 @@
+"""A folder that holds a folder of images for each class."""
+
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageOps
+
+from fedpac.data.reading import limits
+from fedpac.data.reading.files import shown
+from fedpac.data.reading.table import Log, Table, counted
+from fedpac.errors import InputError
+
+# Pillow hands some other formats, such as EPS, to outside programs.
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm", ".pbm"}
+_GREY = ("1", "L", "LA", "I", "F", "I;16", "I;16L", "I;16B")
+_SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation"}
+
+
+def read_folder(name: str, folder: Path, log: Log) -> Table:
+    try:
+        files = _files(name, folder, log)
+    except OSError as error:
+        raise InputError(f"{name!r} cannot be read: {error.strerror}.") from None
+    sizes: Counter[tuple[int, int]] = Counter()
+    colours = set()
+    for path in files:
+        with _opened(folder, path) as image:
+            turned = image.getexif().get(ExifTags.Base.Orientation, 1) > 4 and image.format != "TIFF"
+            sizes[image.size[::-1] if turned else image.size] += 1
+            colours.add(_has_colour(image))
+    size = max(sizes, key=lambda each: (sizes[each], -each[0] * each[1], each))
+    shape = (len(files), size[1], size[0], *([3] if True in colours else []))
+    limits.require(repr(name), "values", int(np.prod(shape)), "Scale the images down, or bring fewer.")
+    if len(sizes) > 1:
+        others = counted(len(files) - sizes[size], "image")
+        log.notice(f"In {name!r}, {others} had to be resized to the commonest size, {size[0]} by {size[1]} pixels.")
+    if len(colours) > 1:
+        log.guess(f"{name!r} has grey and colour images, so all were read as colour.")
+    pixels = np.empty(shape, dtype=np.float32)
+    for place, path in enumerate(files):
+        with _opened(folder, path) as image:
+            if image.has_transparency_data:
+                log.guess(f"In {name!r}, transparent pixels were read as white.")
+            own = _pixels(image, size)
+        if not (own.min() >= 0 and own.max() <= 1):
+            raise InputError(
+                f"The image {_within(folder, path)} has pixels of no known range. Save it with 8 or 16 bits."
+            )
+        pixels[place] = own[..., None] if own.ndim < len(shape) - 1 else own
+    labels = pa.array([shown(Path(path.relative_to(folder).parts[0])) for path in files])
+    return Table(name, [], [], np.arange(1, len(files) + 1, dtype=np.int64), "image", labels=labels, pixels=pixels)
+
+
+def _is_hidden(path: Path) -> bool:
+    return any(part.startswith(".") or part in ("__MACOSX", "Thumbs.db", "desktop.ini") for part in path.parts)
+
+
+def _files(name: str, folder: Path, log: Log) -> list[Path]:
+    classes = sorted(each for each in folder.iterdir() if each.is_dir() and not _is_hidden(Path(each.name)))
+    files: list[Path] = []
+    others = sum(each.is_file() and not _is_hidden(Path(each.name)) for each in folder.iterdir())
+    for each in classes:
+        next(each.iterdir(), None)  # `rglob` passes over a folder that it may not read.
+        found = sorted(path for path in each.rglob("*") if not path.is_dir() and not _is_hidden(path.relative_to(each)))
+        images = [path for path in found if path.suffix.lower() in _SUFFIXES]
+        if each.name.lower() in _SPLITS and any(path.parent != each for path in images):
+            raise InputError(f"{name!r} is split into parts, not classes. Give one of them, such as {shown(each)!r}.")
+        if not images:
+            log.notice(f"In {name!r}, the folder {shown(each)!r} has no images, so it is no class.")
+        files += images
+        others += len(found) - len(images)
+        limits.require(repr(name), "rows", len(files))
+    if not files:
+        raise InputError(
+            f"{name!r} is a folder, so it must hold a folder of images for each class. For tables, name the files."
+        )
+    if others:
+        log.notice(f"In {name!r}, {counted(others, 'file')} went unused, being no image in a class's folder.")
+    return files
+
+
+def _within(folder: Path, path: Path) -> str:
+    return repr(path.relative_to(folder).as_posix())
+
+
+@contextmanager
+def _opened(folder: Path, path: Path) -> Iterator[Image.Image]:
+    what, cure = f"The image {_within(folder, path)}", "Scale it down."
+    try:
+        if not path.is_file():
+            raise OSError
+        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as image:
+            limits.require(what, "pixels", image.width * image.height, cure)
+            if image.format != "MPO" and getattr(image, "is_animated", False):  # A camera's second frame is a preview.
+                raise InputError(f"{what} has several frames. Save each as its own file.")
+            yield image
+    except InputError:
+        raise
+    except Image.DecompressionBombError:
+        limits.require(what, "pixels", limits.MOST["pixels"] + 1, cure)
+    except (OSError, ValueError, SyntaxError, EOFError, TypeError):
+        raise InputError(f"{what} is broken or cannot be read. Replace or remove it.") from None
+
+
+def _has_colour(image: Image.Image) -> bool:
+    if image.mode == "P":
+        return bool(np.ptp(np.asarray(image.convert("RGB")), axis=2).any())
+    return image.mode not in _GREY
+
+
+def _pixels(image: Image.Image, size: tuple[int, int]) -> NDArray[np.float32]:
+    colour = _has_colour(image)
+    # Pillow opens a 16-bit PGM in the 32-bit mode, and clips deep pixels when it converts them to 8 bits.
+    deep = image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PPM", "PNG"))
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith(("I", "F")):
+        image, brightest = Image.fromarray(np.asarray(image, dtype=np.float32)), 65_535 if deep else 1
+    else:
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        image, brightest = image.convert("RGB" if colour else "L"), 255
+    if image.size != size:
+        image = image.resize(size, Image.Resampling.BILINEAR)
+    return np.asarray(image, dtype=np.float32) / np.float32(brightest)

@@ -1,0 +1,102 @@
+"""Numbers as people write them."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from fedpac.data.reading.spelling import STORED, flags
+from fedpac.data.reading.table import Cells
+
+_GAP = "[ '’\u00a0\u202f\u2009]"
+_UNIT = "[ \u00a0\u202f]*[$€£¥₹%][ \u00a0\u202f]*"
+
+
+def _form(mark: str, thousands: str) -> str:
+    grouped = rf"[1-9]\d{{0,2}}(?:(?:{thousands}\d{{2}})*(?:{thousands}\d{{3}})+|(?:{_GAP}\d{{3}})+)"
+    return rf"[-+]?(?:(?:\d+|{grouped})(?:{mark}\d*)?|{mark}\d+)(?:[eE][-+]?\d+)?"
+
+
+_WITH_POINT = _form(r"\.", ",") + "|[-+]?(?i:inf|infinity)"
+_WITH_COMMA = _form(",", r"\.")
+_REWRITES = (
+    (r'^(?:="(.*)"|\'(.*))$', r"\1\2"),  # How spreadsheets are told to keep a number as text.
+    ("[−–]", "-"),
+    (_UNIT, ""),
+    (r"^\((.*)\)$", r"-\1"),
+    (r"^([\d.,]+)-$", r"-\1"),
+    ("∞", "inf"),
+)
+_NUMBER = re.compile(f"{_WITH_POINT}|{_WITH_COMMA}", re.ASCII)
+_COMPILED = [(re.compile(pattern), replacement) for pattern, replacement in _REWRITES]
+
+
+def is_number(cell: str) -> bool:
+    if not _NUMBER.fullmatch(cell):
+        for pattern, replacement in _COMPILED:
+            cell = pattern.sub(replacement, cell)
+    return bool(_NUMBER.fullmatch(cell))
+
+
+@dataclass(frozen=True, eq=False)
+class Numbers:
+    """A column's values under each decimal mark, NaN where a cell is no such number. Only 1.234 and its like differ."""
+
+    with_point: NDArray[np.float64]
+    with_comma: NDArray[np.float64]
+    marks: frozenset[str] = frozenset()  # The decimal marks that some cell proves.
+    units: frozenset[str] = frozenset()
+
+    def found(self) -> NDArray[np.bool_]:
+        return ~np.isnan(self.with_point) | ~np.isnan(self.with_comma)
+
+    def doubtful(self) -> NDArray[np.bool_]:
+        return (self.with_point < self.with_comma) | (self.with_point > self.with_comma)
+
+    def under(self, mark: str) -> NDArray[np.float64]:
+        first, second = (self.with_point, self.with_comma) if mark == "." else (self.with_comma, self.with_point)
+        return first if first is second else np.where(np.isnan(first), second, first)
+
+
+def floats(cells: Cells) -> NDArray[np.float64]:
+    return np.asarray(pc.cast(cells, pa.float64(), safe=False).to_numpy(zero_copy_only=False), dtype=np.float64)
+
+
+def _matches(cells: Cells, pattern: str) -> Cells:
+    return pc.match_substring_regex(cells, f"^(?:{pattern})$")
+
+
+def _proves_point(cells: Cells) -> bool:
+    return bool(pc.any(_matches(cells, r"[-+]?(?:0?\.\d+|\d{4,}\.\d+|\d+\.(?:\d\d?|\d{4,}))")).as_py())
+
+
+def _usual(cells: Cells) -> Numbers | None:
+    """Nearly every column is plain, and needs no pattern matched against all its cells."""
+    try:
+        values = floats(cells)
+    except pa.ArrowInvalid:
+        return None
+    if _proves_point(cells[:100]):
+        return Numbers(values, values, frozenset("."))
+    return None if pc.any(pc.match_substring(cells, ".")).as_py() else Numbers(values, values)
+
+
+def read_numbers(cells: Cells) -> Numbers:
+    if usual := _usual(cells):
+        return usual
+    units: frozenset[str] = frozenset()
+    if pc.any(pc.match_substring_regex(cells, r"[^\d.,eE+-]|-$")).as_py():
+        signs = pc.struct_field(pc.extract_regex(cells, "(?P<sign>[$€£¥₹%])"), "sign")
+        units = frozenset(pc.unique(signs.drop_null()).to_pylist())
+        for pattern, replacement in _REWRITES:
+            cells = pc.replace_substring_regex(cells, pattern, replacement)
+    point, comma = _matches(cells, _WITH_POINT), _matches(cells, _WITH_COMMA)
+    with_point = floats(pc.replace_substring_regex(pc.if_else(point, cells, None), f",|{_GAP}", ""))
+    bare = pc.replace_substring_regex(pc.if_else(comma, cells, None), rf"\.|{_GAP}", "")
+    with_comma = floats(pc.replace_substring(bare, ",", "."))
+    only_point = flags(point) & ~flags(comma) & ~flags(pc.ends_with(cells, STORED))
+    marks = {".": only_point.any(), ",": (flags(comma) & ~flags(point)).any()}
+    return Numbers(with_point, with_comma, frozenset(mark for mark, proved in marks.items() if proved), units)

@@ -1,0 +1,194 @@
+"""Align the sources' columns by name, and settle which is the label, the site and the person."""
+
+import difflib
+from dataclasses import dataclass, field
+
+import pyarrow.compute as pc
+
+from fedpac.data.dataset import Kind, Layout, canonical
+from fedpac.data.reading.options import Options, split
+from fedpac.data.reading.spelling import is_text, tidy
+from fedpac.data.reading.table import Cells, Log, Table, listed
+from fedpac.errors import InputError
+
+
+@dataclass(eq=False)
+class Column:
+    name: str
+    parts: dict[int, Cells] = field(default_factory=dict)  # By source. A source may lack the column.
+
+
+@dataclass(frozen=True, eq=False)
+class Casting:
+    columns: list[Column]
+    label: Column | None  # None where every source keeps its labels apart.
+    site: Column | None
+    group: Column | None
+    dropped: list[Column]
+    forced: dict[Column, Kind]
+    features: list[Column]
+
+
+def _is_blank(cells: Cells) -> bool:
+    if not is_text(cells):
+        return bool(cells.null_count == len(cells))
+    return not any(pc.any(pc.not_equal(pc.utf8_trim_whitespace(part), "")).as_py() for part in (cells[:9], cells))
+
+
+def _numbered(tables: list[Table], layout: Layout | None) -> list[list[tuple[str, Cells]]]:
+    """Without names only its place tells a column, so one that is blank at a single site must keep its place."""
+    live = [
+        [place for place, cells in enumerate(each.columns) if each.plain_numbers or not _is_blank(cells)]
+        for each in tables
+    ]
+    shared = sorted({place for places in live for place in places})
+    wanted = None
+    if layout:
+        roles = layout.roles
+        known = [*layout.kinds, *roles.dropped, *filter(None, (roles.label, roles.site, roles.group))]
+        if not all(name.startswith("column ") for name in layout.kinds):
+            raise InputError(f"{tables[0].name!r} has no header, so the columns {listed(known)} cannot be found in it.")
+        wanted = len(known) + (roles.label is None) - (tables[0].labels is not None)
+    aligned = all(len(table.columns) > max(shared, default=-1) for table in tables)
+    choices = [live, [shared] * len(tables) if aligned else live, [list(range(len(each.columns))) for each in tables]]
+    if len({len(table.columns) for table in tables}) == 1:
+        choices[:2] = choices[1::-1]
+    for choice in choices:
+        if {len(places) for places in choice} == {wanted or len(choice[0])}:
+            return [
+                [(f"column {number}", table.columns[place]) for number, place in enumerate(places, 1)]
+                for table, places in zip(tables, choice, strict=True)
+            ]
+    counts = ", ".join(f"{table.name!r} has {len(places)}" for table, places in zip(tables, live, strict=True))
+    raise InputError(
+        f"Columns without names cannot be aligned unless their counts agree: {counts}"
+        + (f", and {wanted} are expected" if wanted else "")
+        + ". Add a header."
+    )
+
+
+def _named(table: Table, log: Log) -> list[tuple[str, Cells]]:
+    columns: dict[str, tuple[str, Cells]] = {}
+    for given, cells in zip(table.names or (), table.columns, strict=True):
+        if not given and _is_blank(cells):
+            continue
+        name = base = given or f"column {len(columns) + 1}"
+        copy = 1
+        while canonical(name) in columns:
+            copy += 1
+            name = f"{base} ({copy})"
+        if copy > 1:
+            log.notice(f"{table.name!r} repeats the column name {base!r}. The later one is called {name!r}.")
+        columns[canonical(name)] = name, cells
+    return list(columns.values())
+
+
+def _align(tables: list[Table], layout: Layout | None, log: Log) -> tuple[dict[str, Column], list[list[Column]]]:
+    """All columns by canonical name, and each source's in its own order."""
+    bare = [table for table in tables if table.names is None]
+    if bare and len(bare) < len(tables):
+        raise InputError(f"{bare[0].name!r} has no header, so its columns cannot be aligned with the others' by name.")
+    columns: dict[str, Column] = {}
+    orders: list[list[Column]] = []
+    for source, own in enumerate(_numbered(tables, layout) if bare else [_named(table, log) for table in tables]):
+        orders.append([columns.setdefault(canonical(name), Column(name)) for name, _ in own])
+        for column, (_, cells) in zip(orders[-1], own, strict=True):
+            column.parts[source] = cells
+    return columns, orders
+
+
+def _find(columns: dict[str, Column], flag: str, name: str, where: str) -> Column:
+    key = canonical(tidy(name))
+    if key in columns:
+        return columns[key]
+    if key.isdecimal() and len(key) < 9 and 1 <= int(key) <= len(columns):
+        return list(columns.values())[int(key) - 1]
+    close = difflib.get_close_matches(key, columns, n=1)
+    hint = f" Did you mean {columns[close[0]].name!r}?" if close and not close[0].startswith("column ") else ""
+    names = listed([column.name for column in columns.values()]) or "none"
+    raise InputError(f"{where} has no column {name!r} for --{flag}.{hint} Its columns are: {names}.")
+
+
+def cast(tables: list[Table], options: Options, layout: Layout | None, log: Log) -> Casting:
+    columns, orders = _align(tables, layout, log)
+    where = repr(tables[0].name) if len(tables) == 1 else "The data"
+
+    def one(flag: str, name: str | None) -> Column | None:
+        return None if name is None else _find(columns, flag, name, where)
+
+    def several(flag: str, names: str | tuple[str, ...]) -> list[Column]:
+        whole = isinstance(names, str) and canonical(names) in columns
+        return [_find(columns, flag, name, where) for name in ((str(names),) if whole else split(names))]
+
+    apart = [table for table in tables if table.labels is not None]
+    if apart and (options.label or len(apart) < len(tables)):
+        raise InputError(f"{apart[0].name!r} brings its own labels, so no label column can be used with it.")
+    label, site, group = one("label", options.label), one("site", options.site), one("group", options.group)
+    dropped, numeric, categorical = (
+        several(flag, getattr(options, flag)) for flag in ("drop", "numeric", "categorical")
+    )
+    uses = {
+        "label": [label],
+        "site": [site],
+        "group": [group],
+        "drop": dropped,
+        "numeric": numeric,
+        "categorical": categorical,
+    }
+    taken: dict[Column | None, str] = {}
+    for flag, chosen in uses.items():
+        for column in filter(None, chosen):
+            if taken.setdefault(column, flag) != flag:
+                raise InputError(f"Column {column.name!r} cannot serve both --{taken[column]} and --{flag}.")
+
+    def inherited(name: str | None) -> Column | None:
+        column = columns.get(canonical(name or ""))
+        return column if column and column not in taken and len(column.parts) == len(tables) else None
+
+    if layout:
+        site, group = site or inherited(layout.roles.site), group or inherited(layout.roles.group)
+        if layout.roles.group and not group:
+            log.notice(f"{where} has no column {layout.roles.group!r}, so each record is taken for its own person.")
+        if layout.roles.label and not label and not apart:
+            label = _find(columns, "label", layout.roles.label, where)
+    if not label and not apart:
+        label = _last(tables, orders, {site, group, *dropped}, log)
+    for flag, role in (("label", label), ("site", site), ("group", group)):
+        for source, table in enumerate(tables):
+            if role and source not in role.parts:
+                raise InputError(f"{table.name!r} has no column {role.name!r} for --{flag}.")
+    features = [column for column in columns.values() if column not in {label, site, group, *dropped}]
+    if layout:
+        features, extra = _wanted(features, layout, log)
+        dropped += extra
+    forced: dict[Column, Kind] = dict.fromkeys(numeric, "numeric")
+    forced.update(dict.fromkeys(categorical, "categorical"))
+    return Casting(list(columns.values()), label, site, group, dropped, forced, features)
+
+
+def _last(tables: list[Table], orders: list[list[Column]], taken: set[Column | None], log: Log) -> Column:
+    lasts = [next((column for column in reversed(order) if column not in taken), None) for order in orders]
+    if lasts[0] is None:
+        raise InputError(f"{tables[0].name!r} has no column left for the label.")
+    for table, last in zip(tables, lasts, strict=True):
+        if last is not lasts[0]:
+            raise InputError(
+                f"{tables[0].name!r} and {table.name!r} end in different columns. Name the label with --label."
+            )
+    which = "last" if orders[0][-1] is lasts[0] else "last free"
+    log.notice(f"The label was taken to be the {which} column, {lasts[0].name!r}. Name another with --label.")
+    return lasts[0]
+
+
+def _wanted(found: list[Column], layout: Layout, log: Log) -> tuple[list[Column], list[Column]]:
+    """The layout's features in its order and spelling, and the columns that are left over."""
+    spare = {canonical(column.name): column for column in found}
+    features = [spare.pop(canonical(name), None) or Column(name) for name in layout.kinds]
+    for column, name in zip(features, layout.kinds, strict=True):
+        column.name = name
+    if features and not any(column.parts for column in features):
+        raise InputError(f"The data has none of the expected columns: {listed(list(layout.kinds))}.")
+    known = {canonical(name or "") for name in (*layout.roles.dropped, layout.roles.site, layout.roles.group)}
+    if extra := [column.name for key, column in spare.items() if key not in known]:
+        log.notice(f"These columns were left out, since the model does not use them: {listed(extra)}.")
+    return features, list(spare.values())

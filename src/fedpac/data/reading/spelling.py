@@ -1,0 +1,138 @@
+"""Which cells mean "missing", and which spellings of a word are the same word."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from fedpac.data.dataset import canonical
+from fedpac.data.reading.table import Cells
+
+MISSING = ("?", "na", "n/a", "nan", "null", "#n/a", "<na>", "nat", "\\n")
+# Among words these may be categories: "none" for no medication, or "-" for a negative test.
+NO_VALUE = (
+    *MISSING,
+    *("none", "nil", "unknown", "missing", "n.a.", "-nan", ".", "..", "-", "--", "---", "–", "—"),
+    *("#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"),
+)
+STORED = "e0"  # Ends a fraction that a workbook stores as a number, whose point is therefore beyond doubt.
+
+_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u00ad"))
+_FRACTION = re.compile(rf"(-?\d+)[.,](\d*)(?:{STORED})?")
+
+
+def tidy(text: str) -> str:
+    return " ".join((text if text.isascii() else unicodedata.normalize("NFC", text.translate(_INVISIBLE))).split())
+
+
+def plain(text: str) -> str:
+    """A category as it is shown. One site writes 63.0 where another writes 63."""
+    text = tidy(text)
+    if number := _FRACTION.fullmatch(text):
+        return f"{number[1]}.{number[2]}" if number[2].strip("0") else number[1]
+    return text
+
+
+def cell_text(cell: object) -> str | None:
+    """A Python object of a workbook or a DataFrame, as the text that reads back to it."""
+    if cell is None or type(cell).__name__ in ("NAType", "NaTType"):
+        return None
+    if isinstance(cell, float | np.floating):
+        number = float(cell)
+        if number.is_integer() and abs(number) < 1e18:
+            return str(int(number))
+        return None if number != number else repr(number) + ("" if re.search("[ef]", repr(number)) else STORED)
+    return cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell).encode(errors="replace").decode()
+
+
+def word_key(text: str) -> str:
+    return canonical(plain(text))
+
+
+def label_key(text: str) -> str:
+    """A label may end in a full stop, as the last word of its line."""
+    key = word_key(text)
+    return word_key(key[:-1]) if len(key) > 1 and key.endswith(".") else key
+
+
+def in_order(keys: Iterable[str]) -> list[str]:
+    """Numbers by value, and then words."""
+    return sorted(keys, key=lambda key: (0, float(key), key) if re.fullmatch(r"-?\d+(\.\d+)?", key) else (1, 0, key))
+
+
+def is_text(cells: Cells) -> bool:
+    return bool(pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type))
+
+
+def flags(cells: Cells) -> NDArray[np.bool_]:
+    return np.asarray(pc.fill_null(cells, False).to_numpy(zero_copy_only=False), dtype=bool)
+
+
+def without(cells: Cells, marks: Iterable[str]) -> Cells:
+    """Make null the text cells that are blank or among the marks, in any letter case."""
+    found = pc.is_in(pc.ascii_lower(cells), pa.array(["", *marks], cells.type))
+    return pc.if_else(found, None, cells) if pc.any(found).as_py() else cells
+
+
+def cleaned(cells: Cells, missing: tuple[str, ...] | None) -> Cells:
+    """Trim the cells, and make the missing ones null."""
+    numbers = [float(mark) for mark in map(plain, missing or ()) if re.fullmatch(r"-?\d+(\.\d+)?", mark)]
+    if is_text(cells):
+        cells = pc.utf8_trim_whitespace(cells)
+        if missing is None:
+            return without(cells, MISSING)
+        for number in numbers:
+            digits = re.escape(f"{number:f}".rstrip("0")).replace(r"\.", "[.,]")
+            spelled = f"^{int(number)}([.,]0*)?$" if number.is_integer() else f"^{digits}0*({STORED})?$"
+            cells = pc.if_else(pc.match_substring_regex(cells, spelled), None, cells)
+        return without(cells, pc.ascii_lower(pa.array(missing, pa.string())).to_pylist())
+    if pa.types.is_timestamp(cells.type):
+        return cells
+    values = pc.cast(cells, pa.float64(), safe=False)
+    return pc.if_else(pc.or_(pc.is_nan(values), pc.is_in(values, pa.array(numbers, pa.float64()))), None, cells)
+
+
+def as_text(cells: Cells) -> Cells:
+    if is_text(cells):
+        return cells
+    if pa.types.is_floating(cells.type):
+        try:
+            cells = pc.cast(cells, pa.int64())  # Or a long identifier would be written with an exponent.
+        except pa.ArrowInvalid:
+            return pc.cast(cells, pa.string())
+    return pc.cast(cells, pa.string())
+
+
+@dataclass(frozen=True, eq=False)
+class Words:
+    """A column of categories."""
+
+    names: tuple[str, ...]
+    codes: NDArray[np.int64]  # [row]: indices into `names`, or -1 where the cell is missing
+
+
+def words(parts: list[Cells], key: Callable[[str], str] = word_key) -> Words:
+    """Join the sources' parts of a column. Each word is shown in its commonest spelling."""
+    text = [pc.cast(as_text(part), pa.large_string()) for part in parts]
+    chunks = [chunk for part in text for chunk in getattr(part, "chunks", [part])]
+    encoded = pa.concat_arrays(chunks).dictionary_encode()
+    codes = pc.fill_null(encoded.indices, -1).to_numpy()
+    written = encoded.dictionary.to_pylist()
+    keys = [key(each) for each in written]
+    spellings: dict[str, Counter[str]] = {}
+    for each, its_key, count in zip(written, keys, np.bincount(codes[codes >= 0]).tolist(), strict=True):
+        if its_key:
+            spellings.setdefault(its_key, Counter())[plain(each)] += count
+    index = {each: place for place, each in enumerate(in_order(spellings))}
+    names = tuple(_commonest(spellings[each]) for each in index)
+    return Words(names, np.array([*(index.get(each, -1) for each in keys), -1], dtype=np.int64)[codes])
+
+
+def _commonest(spellings: Counter[str]) -> str:
+    return min(spellings, key=lambda each: (each.endswith("."), -spellings[each], each))

@@ -1,0 +1,56 @@
+"""What every reader gives: one source's cells, not yet given a meaning."""
+
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Cells: TypeAlias = Any  # A pyarrow array of text, numbers or times. pyarrow ships no types.
+
+
+@dataclass
+class Log:
+    """The sentences that tell what reading did. None may quote a record."""
+
+    guesses: list[str] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+
+    def guess(self, sentence: str) -> None:
+        if sentence not in self.guesses:
+            self.guesses.append(sentence)
+
+    def notice(self, sentence: str) -> None:
+        """A guess that every result should repeat."""
+        self.guess(sentence)
+        if sentence not in self.notices:
+            self.notices.append(sentence)
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    name: str  # The file's, without its folder.
+    columns: list[Cells]
+    names: list[str] | None  # None without a header.
+    lines: NDArray[np.int64]  # [row]: where the user finds it, counted from 1
+    unit: str = "line"
+    labels: Cells | None = None  # Where the form keeps them apart from the columns.
+    pixels: NDArray[np.floating] | None = None  # [row, height, width] or [row, height, width, 3]
+    separator: str | None = None
+    sheet: str | None = None
+    plain_numbers: bool = False  # An array, all of whose columns are meant as features.
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def place(self, row: int | np.integer, column: str | None = None) -> str:
+        return f"{self.name!r}, {self.unit} {self.lines[row]}" + (f", column {column!r}" if column else "")
+
+
+def counted(count: int | np.integer, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(names: list[str] | tuple[str, ...], most: int = 20) -> str:
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(repr(name) for name in names[:most]) + rest
