@@ -1,26 +1,26 @@
 """The map from a user's columns to the numbers that the model sees and distances are measured in."""
 
-from typing import Literal, Self
+import math
+import re
+from collections.abc import Iterable, Iterator
+from itertools import accumulate, pairwise
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
-from fedpac.data.dataset import Dataset
+from fedpac.data.column_encoding import Category, Column, Number, Values
+from fedpac.data.column_fitting import FEWEST_PEOPLE, fit_columns
+from fedpac.data.dataset import Dataset, Feature, Layout, Roles, canonical
 from fedpac.errors import InputError
 from fedpac.sections import Section
 
 _PIXEL_DEVIATION = 0.5  # After encoding, as a root mean square over the pixels.
-_FARTHEST = 1e6
-
-
-class Column(Section):
-    """A number is encoded as (value − mean) / scale."""
-
-    name: str
-    kind: Literal["numeric"] = "numeric"
-    mean: float
-    scale: PositiveFloat
+_FARTHEST = 1e6  # Deviations. The squares of such features, and of their gradients, still fit a float32.
+_BLOCK_VALUES = 1 << 21  # Encoded at a time, so that no copy of the whole data is made in float64.
+_MOST_NAMED = 5  # Columns in one message.
+_NOTABLE_UNKNOWN = 0.1  # The share of a column's values that its encoding does not name.
 
 
 class Image(Section):
@@ -29,71 +29,163 @@ class Image(Section):
     Uncentred pixels would spend most of each record's clip on what all images share.
     """
 
-    shape: tuple[PositiveInt, PositiveInt]
+    shape: tuple[PositiveInt, ...]  # Height and width, then 3 for colour.
     means: tuple[float, ...]
     scale: PositiveFloat
 
     @model_validator(mode="after")
     def _one_mean_per_pixel(self) -> Self:
-        if len(self.means) != self.shape[0] * self.shape[1]:
+        if len(self.shape) < 2 or self.shape[2:] not in ((), (3,)):
+            raise ValueError("the shape must be a height and a width, then 3 for colour")
+        if len(self.means) != math.prod(self.shape):
             raise ValueError("there must be one mean per pixel")
         return self
 
+    @classmethod
+    def fit(cls, shape: tuple[int, ...], pixels: Values) -> "Image":
+        # Rounding leaves a constant pixel with a tiny deviation, which must not become the scale.
+        deviations = np.where(np.ptp(pixels, axis=0) > 0, pixels.std(0), 0.0)
+        scale = float(np.sqrt(np.mean(deviations**2))) / _PIXEL_DEVIATION
+        return cls(shape=shape, means=tuple(pixels.mean(0).tolist()), scale=scale or 1.0)
+
+    def encode(self, pixels: Values) -> Values:
+        return (pixels - np.array(self.means)) / self.scale
+
 
 class Encoding(Section):
-    """Travels with a plan to the server, so it holds no minimum or maximum of a column."""
+    """Travels with a plan to the server, so it holds no minimum, maximum or rare category of a column."""
 
     classes: tuple[str, ...]
     columns: tuple[Column, ...]  # Empty for images.
     image: Image | None
+    roles: Roles = Roles()
 
     @classmethod
     def fit(cls, data: Dataset, auxiliary: NDArray[np.intp]) -> "Encoding":
-        """Centre and scale on the auxiliary records."""
-        values = data.features[auxiliary]
-        means = values.mean(0)
-        # Rounding leaves a constant column with a tiny deviation, which must not become its scale.
-        deviations = np.where(np.ptp(values, axis=0) > 0, values.std(0), 0.0)
+        """Centre, scale and choose the categories on the auxiliary records."""
+        values = data.features[auxiliary].astype(np.float64, copy=False)
         if data.image_shape:
-            scale = float(np.sqrt(np.mean(deviations**2))) / _PIXEL_DEVIATION
-            image = Image(shape=data.image_shape, means=tuple(means.tolist()), scale=scale or 1.0)
-            return cls(classes=data.classes, columns=(), image=image)
-        columns = tuple(
-            Column(name=column.name, mean=mean, scale=deviation or 1.0)
-            for column, mean, deviation in zip(data.columns, means.tolist(), deviations.tolist(), strict=True)
-        )
-        return cls(classes=data.classes, columns=columns, image=None)
+            return cls(classes=data.classes, columns=(), image=Image.fit(data.image_shape, values), roles=data.roles)
+        columns = fit_columns(data.columns, values, auxiliary if data.groups is None else data.groups[auxiliary])
+        return cls(classes=data.classes, columns=columns, image=None, roles=data.roles)
 
-    def _affine(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        if self.image:
-            return np.array(self.image.means), np.array(self.image.scale)
-        return np.array([each.mean for each in self.columns]), np.array([each.scale for each in self.columns])
+    @property
+    def width(self) -> int:
+        """The number of features."""
+        return len(self.image.means) if self.image else sum(column.width for column in self.columns)
+
+    def spans(self) -> list[tuple[Column, slice]]:
+        """Each column with its features."""
+        edges = pairwise(accumulate((column.width for column in self.columns), initial=0))
+        return [(column, slice(*edge)) for column, edge in zip(self.columns, edges, strict=True)]
+
+    def layout(self) -> Layout:
+        """What a reader needs to read a further file as the first was read."""
+        return Layout({column.name: column.kind for column in self.columns}, self.classes, self.roles)
 
     def apply(self, data: Dataset) -> NDArray[np.float32]:
-        """Encode every record, as [record, feature]."""
-        for part, ours, theirs in (
-            ("classes", self.classes, data.classes),
-            ("image sizes", self.image.shape if self.image else None, data.image_shape),
-            ("columns", tuple(column.name for column in self.columns), tuple(each.name for each in data.columns)),
-        ):
-            if ours != theirs:
-                raise InputError(f"The plan was made for other data: its {part} are not those of {data.name}.")
-        means, scales = self._affine()
-        encoded = (data.features - means) / scales
-        if len(far := np.argwhere(~(np.abs(encoded) <= _FARTHEST))):
-            raise InputError(
-                f"Record {far[0, 0] + 1} lies over {_FARTHEST:g} deviations from the others in feature "
-                f"{far[0, 1] + 1}. Correct or drop it."
-            )
-        return encoded.astype(np.float32)
+        """Encode every record, as [record, feature]. A column that the data lacks is missing in every record."""
+        self._require_alike(data)
+        encoded = np.empty((len(data), self.width), dtype=np.float32)
+        sources, spans = self._sources(data), self.spans()
+        step = max(_BLOCK_VALUES // max(data.features.shape[1], 1), 1)
+        for start in range(0, len(data), step):
+            block, out = data.features[start : start + step].astype(np.float64), encoded[start : start + step]
+            if self.image:
+                out[:] = _within_reach(self.image.encode(block), start, "a pixel")
+            for (column, span), source in zip(spans, sources, strict=True):
+                values = np.full(len(block), np.nan) if source is None else np.ascontiguousarray(block[:, source])
+                if isinstance(column, Number):
+                    _within_reach(column.standardised(values), start, f"column {column.name!r}")
+                column.write(values, Feature(column.name) if source is None else data.columns[source], out[:, span])
+        return encoded
 
-    def decode(self, features: NDArray[np.float32]) -> NDArray[np.float64]:
-        means, scales = self._affine()
-        return features * scales + means
+    def decode(self, features: NDArray[np.float32]) -> Values:
+        """Pixels, or values [record, column] in the user's units, which each column's `text` puts in words."""
+        if self.image:
+            return features.astype(np.float64) * self.image.scale + np.array(self.image.means)
+        return np.stack([column.decode(features[:, span]) for column, span in self.spans()], 1)
 
     def box(self) -> NDArray[np.float32] | None:
         """The encoded black and white images, as [2, feature]. A table's range is not public."""
-        if not self.image:
-            return None
-        means, scales = self._affine()
-        return np.asarray((np.array([[0.0], [1.0]]) - means) / scales, dtype=np.float32)
+        return self.image.encode(np.array([[0.0], [1.0]])).astype(np.float32) if self.image else None
+
+    def notices(self, data: Dataset) -> tuple[str, ...]:
+        """What of this data the model does not get to see, as sentences that name columns and no value."""
+        sources = self._sources(data)
+        found = {
+            "The model does not see columns that are constant among the auxiliary records, or too sparse there for "
+            f"{FEWEST_PEOPLE} people to stand behind a figure": [
+                each.name for each in self.columns if not each.is_used
+            ],
+            f"Columns of the encoding that {data.name} lacks count as missing": [
+                each.name for each, source in zip(self.columns, sources, strict=True) if source is None
+            ],
+            f"Columns of {data.name} that the encoding lacks are left out": [
+                each.name for index, each in enumerate(data.columns) if index not in sources
+            ],
+            f"In some columns over {_NOTABLE_UNKNOWN:.0%} of the values are rare or new categories, which the model "
+            "sees as one": [each.name for each, share in self._unknown_shares(data) if share > _NOTABLE_UNKNOWN],
+        }
+        return tuple(f"{sentence}: {_listed(names)}." for sentence, names in found.items() if names)
+
+    def _sources(self, data: Dataset) -> list[int | None]:
+        """For each column, the data's column of that name, unless that one is empty and of another kind."""
+        where = {canonical(given.name): index for index, given in enumerate(data.columns)}
+        sources = []
+        for column in self.columns:
+            source = where.get(canonical(column.name))
+            if source is not None and (kind := data.columns[source].kind) != column.kind:
+                if not np.isnan(data.features[:, source]).all():
+                    raise _other_data(f"its column {column.name!r} is {column.kind}, and that of {data.name} is {kind}")
+                source = None
+            sources.append(source)
+        return sources
+
+    def _unknown_shares(self, data: Dataset) -> Iterator[tuple[Category, float]]:
+        """For each column with named categories, the share of the data's values in it that have none of the names."""
+        for column, source in zip(self.columns, self._sources(data), strict=True):
+            if isinstance(column, Category) and column.levels and source is not None:
+                values = data.features[:, source].astype(np.float64)
+                if len(values := values[~np.isnan(values)]):
+                    yield column, float(np.mean(column.positions(values, data.columns[source]) == len(column.levels)))
+
+    def _require_alike(self, data: Dataset) -> None:
+        for part, ours, theirs in (
+            ("classes", [*map(canonical, self.classes)], [*map(canonical, data.classes)]),
+            ("image sizes", self.image.shape if self.image else None, data.image_shape),
+        ):
+            if ours != theirs:
+                raise _other_data(f"its {part} are not those of {data.name}")
+        # Columns that are only numbered cannot be told apart, so one more or fewer would shift the rest unseen.
+        is_numbered = all(re.fullmatch(r"column \d+", column.name) for column in self.columns)
+        if is_numbered and len(self.columns) != len(data.columns):
+            raise _other_data(f"its columns have no names and number {len(self.columns)}, not {len(data.columns)}")
+        unmatched = [
+            each.name for each, source in zip(self.columns, self._sources(data), strict=True) if source is None
+        ]
+        unmatched += [each.name for each, share in self._unknown_shares(data) if share == 1]
+        if 2 * len(unmatched) > len(self.columns):
+            raise _other_data(
+                f"its columns are not those of {data.name}, which lacks, or has other categories in, "
+                f"{len(unmatched)} of the {len(self.columns)}: {_listed(unmatched)}"
+            )
+
+
+def _other_data(reason: str) -> InputError:
+    return InputError(f"The plan was made for other data: {reason}.")
+
+
+def _listed(names: Iterable[str]) -> str:
+    quoted = [repr(name) for name in names]
+    rest = len(quoted) - _MOST_NAMED
+    return ", ".join(quoted[:_MOST_NAMED]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def _within_reach(encoded: Values, first_record: int, where: str) -> Values:
+    if len(far := np.argwhere(~(np.abs(encoded) <= _FARTHEST))):
+        raise InputError(
+            f"Record {first_record + far[0, 0] + 1} lies over {_FARTHEST:g} deviations from the others in {where}. "
+            "Correct or drop it."
+        )
+    return encoded

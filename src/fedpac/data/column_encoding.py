@@ -1,0 +1,130 @@
+"""How one column of a table becomes features, and how features become its values again."""
+
+from datetime import date, timedelta
+from typing import Annotated, Literal, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, PositiveFloat, model_validator
+
+from fedpac.data.dataset import Feature, canonical
+from fedpac.sections import Section, Share
+
+Values: TypeAlias = NDArray[np.float64]
+
+MISSING = "(missing)"
+OTHER = "(other)"
+_EPOCH = date(1970, 1, 1)
+
+
+class Number(Section):
+    """One feature, (value − mean) / scale, which is 0 for a missing value. A date counts in days.
+
+    Without a mean and a scale the feature is always 0. With `missing`, a second feature is 1 for a missing
+    value and 0 for any other, less that share.
+    """
+
+    name: str
+    kind: Literal["numeric", "date"] = "numeric"
+    mean: float | None
+    scale: PositiveFloat | None
+    missing: Share | None = None
+
+    @model_validator(mode="after")
+    def _mean_and_scale_together(self) -> Self:
+        if (self.mean is None) != (self.scale is None):
+            raise ValueError("a column has both a mean and a scale, or neither")
+        return self
+
+    @property
+    def width(self) -> int:
+        return 1 if self.missing is None else 2
+
+    @property
+    def is_used(self) -> bool:
+        return self.mean is not None or self.missing is not None
+
+    def standardised(self, values: Values) -> Values:
+        if self.mean is None or self.scale is None:
+            return np.zeros_like(values)
+        with np.errstate(over="ignore"):
+            return np.where(np.isnan(values), 0.0, (values - self.mean) / self.scale)
+
+    def write(self, values: Values, given: Feature, out: NDArray[np.float32]) -> None:
+        """Encode values [record] into `out` [record, feature]."""
+        out[:, 0] = self.standardised(values)
+        if self.missing is not None:
+            out[:, 1] = np.isnan(values) - self.missing
+
+    def decode(self, features: NDArray[np.float32]) -> Values:
+        if self.mean is None or self.scale is None:
+            return np.full(len(features), np.nan)
+        values = features[:, 0].astype(np.float64) * self.scale + self.mean
+        return values if self.missing is None else np.where(features[:, 1] + self.missing > 0.5, np.nan, values)
+
+    def text(self, value: float) -> str:
+        """A decoded value in the user's units, to about a hundredth of the column's deviation."""
+        if np.isnan(value) or self.scale is None:
+            return MISSING
+        if self.kind == "date":
+            days = np.clip(np.floor(value + 0.01), (date.min - _EPOCH).days, (date.max - _EPOCH).days)
+            return (_EPOCH + timedelta(days=int(days))).isoformat()
+        places = max(0, 2 - int(np.floor(np.log10(self.scale))))
+        if places > 9 or abs(value) >= 1e15:
+            return f"{value:.4g}"
+        written = f"{round(value, places) + 0.0:.{places}f}"
+        return written.rstrip("0").rstrip(".") if places else written
+
+
+class Category(Section):
+    """One feature for each of `levels`, one for all other values, and with `missing` one for a missing value.
+
+    The feature of a record's value is 1 and the rest are 0, each less its share. A wrong category then lies
+    √2 away, as two records' standardised numbers typically do.
+    """
+
+    name: str
+    kind: Literal["categorical"] = "categorical"
+    levels: tuple[str, ...]
+    shares: tuple[Share, ...]
+    missing: Share | None = None
+
+    @model_validator(mode="after")
+    def _one_share_per_level(self) -> Self:
+        if len(self.shares) != len(self.levels) or len(set(map(canonical, self.levels))) != len(self.levels):
+            raise ValueError("there must be one share per category, and no category twice")
+        return self
+
+    @property
+    def width(self) -> int:
+        return len(self.levels) + (1 if self.missing is None else 2)
+
+    @property
+    def is_used(self) -> bool:
+        return self.width > 1
+
+    def centres(self) -> Values:
+        """What is taken off each feature. Left on, it would spend part of every record's clip on what all share."""
+        last = () if self.missing is None else (self.missing,)
+        return np.array([*self.shares, max(0.0, 1 - sum(self.shares) - sum(last)), *last])
+
+    def positions(self, values: Values, given: Feature) -> NDArray[np.intp]:
+        """The feature of each value, where values index the categories of `given`."""
+        known = {canonical(level): index for index, level in enumerate(self.levels)}
+        table = np.array([*(known.get(canonical(level), len(known)) for level in given.levels), self.width - 1])
+        return np.asarray(table[np.where(np.isnan(values), -1, values).astype(np.intp)])
+
+    def write(self, values: Values, given: Feature, out: NDArray[np.float32]) -> None:
+        """Encode values [record] into `out` [record, feature]."""
+        out[:] = (np.eye(self.width) - self.centres()).astype(np.float32)[self.positions(values, given)]
+
+    def decode(self, features: NDArray[np.float32]) -> Values:
+        """The nearest category's index in `levels`, one past the last for any other, and NaN for missing."""
+        nearest = (features + self.centres()).argmax(1)
+        return np.where(nearest > len(self.levels), np.nan, nearest)
+
+    def text(self, value: float) -> str:
+        return MISSING if np.isnan(value) else (*self.levels, OTHER)[int(value)]
+
+
+Column: TypeAlias = Annotated[Number | Category, Field(discriminator="kind")]
