@@ -1,8 +1,10 @@
 """`fedpac.audit`."""
 
 from os import PathLike
+from typing import Unpack
 
 from fedpac import defaults
+from fedpac.api.inputs import Sources
 from fedpac.api.job import start_job
 from fedpac.api.recipe import (
     PlanSource,
@@ -13,9 +15,11 @@ from fedpac.api.recipe import (
     check_recipe,
     check_trials,
 )
-from fedpac.auditing.findings import audit_setting
+from fedpac.auditing.findings import conclude, gather_evidence
 from fedpac.auditing.study import study_setting
-from fedpac.data.loading import Source, load
+from fedpac.auditing.utility import compare
+from fedpac.data.loading import ReadingOptions, Source
+from fedpac.errors import InputError
 from fedpac.protections.spec import Spec
 from fedpac.results.kinds import Audit
 from fedpac.sections import Attacker
@@ -39,6 +43,7 @@ def audit(
     samples: int | None = None,
     protection: Spec | None = None,
     plan: PlanSource | None = None,
+    single_site: bool = False,
     delta: float | None = None,
     metric: str | None = None,
     confidence: float | None = None,
@@ -51,33 +56,50 @@ def audit(
     local_steps: int | None = None,
     batch_size: int | None = None,
     learning_rate: float | None = None,
+    auxiliary: Source | None = None,
+    skew: float | None = None,
     seed: int = defaults.SEED,
     device: str = defaults.DEVICE,
     out: str | PathLike[str] | None = None,
     quiet: bool = False,
     show_records: bool = False,
+    **reading: Unpack[ReadingOptions],
 ) -> Audit:
     """Attack one setting, and measure its leakage and utility loss.
 
     Give `samples` and `protection`, or a `plan` to check against its caps. A keyword left at None takes
-    the plan's value, or else the default of `fedpac.plan`.
+    the plan's value, or else the default of `fedpac.plan`. With `single_site`, the data is one site's, and
+    the records that it would train on are attacked.
     """
     wishes = Wishes(samples, protection, model, clients, rounds, local_steps, batch_size, learning_rate, metric, delta)
-    recipe = check_recipe(load(data), wishes, seed, plan)
-    planned = _planned_trials(recipe, attacker, check_trials(trials))
+    recipe = check_recipe(Sources(data, reading, auxiliary, skew), wishes, seed, plan, single_site)
+    planned, inputs = _planned_trials(recipe, attacker, check_trials(trials)), recipe.inputs
+    if single_site and phase_two:
+        raise InputError("phase_two needs test records, which a single site does not set aside. Leave out one of them.")
     if confidence is None:
         confidence = recipe.plan.confidence if recipe.plan else defaults.CONFIDENCE
-    caps = recipe.plan.caps if recipe.plan else None
+    caps, test = recipe.plan.caps if recipe.plan else None, None if single_site else inputs.test
     with start_job(recipe, device, out, quiet, check_confidence(confidence)) as job:
         job.require_attack_memory()
-        setting, pictures = job.tuned_setting(), show_records or recipe.dataset.public
-        status, findings = audit_setting(
-            job.bench, setting, job.reference(), recipe.test, planned, caps, trials is None, job.seed("audit")
-        )
+        bench, setting, streams = job.bench, job.tuned_setting(), job.seed("audit")
+        targets = [setting] if single_site else setting.each_target()
+        evidence = gather_evidence(bench, targets, planned, caps.max_leakage if caps and not trials else None, streams)
+        comparison = None if test is None else compare(bench, setting, job.reference(), test, streams.child("utility"))
+        findings = conclude(bench, setting, evidence, comparison, streams)
+        status, is_short = findings.status(caps), setting.attacked.samples < inputs.planned_count
         if caps and not caps.allows(setting.privacy(recipe.delta).record_epsilon):
             status = "exceeded"
         study = study_setting(
-            job.bench, findings, recipe.test, caps, job.seed("audit"), pictures=pictures, phase_two=phase_two
+            bench, findings, test, caps, streams, pictures=job.shows(show_records), phase_two=phase_two
         )
-        fields = {"samples_per_client": setting.client.samples, "caps": caps, "phase_two": study.phase_two}
-        return job.deliver(job.measured(Audit, findings, study, status=status, **fields))
+        result = job.measured(
+            Audit,
+            findings,
+            study,
+            caps,
+            status="inconclusive" if is_short and status == "holds" else status,
+            samples_per_client=(setting.attacked if single_site else setting.client).samples,
+            phase_two=study.phase_two,
+            is_short=is_short,
+        )
+        return job.deliver(result)

@@ -4,7 +4,7 @@ import platform
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from os import PathLike
 from pathlib import Path
@@ -25,10 +25,10 @@ from fedpac.errors import InputError
 from fedpac.files import prepare_folder
 from fedpac.results import assumptions
 from fedpac.results.kinds import Measured, Plan, Result
-from fedpac.sections import Bound, Cost, Scope, Site
+from fedpac.sections import Caps, Cost
 from fedpac.seeds import Seed
-from fedpac.training.setting import Setting
 from fedpac.training.reference import Reference, train_reference
+from fedpac.training.setting import Setting
 from fedpac.training.tuning import tune_learning_rate
 
 Kind = TypeVar("Kind", bound=Result)
@@ -46,6 +46,11 @@ class Job:
     def seed(self, command: str) -> Seed:
         """Each command has its own streams, so an audit never repeats the trials that certified a plan."""
         return Seed(self.recipe.seeds.trials).child(command)
+
+    def shows(self, show_records: bool) -> bool:
+        """Whether the report may picture records. A blind guess can be an auxiliary record."""
+        inputs = self.recipe.inputs
+        return show_records or (inputs.dataset.public and (inputs.public is None or inputs.public.public))
 
     def require_attack_memory(self) -> None:
         """Refuse at once what the lightest attack could not hold, before time goes into training."""
@@ -68,15 +73,6 @@ class Job:
         bench.engine.progress.stage("Tuning the learning rate")
         return tune_learning_rate(bench.engine, setting, bench.data, bench.metric, self.seed("rate"))
 
-    def _scope(self) -> Scope:
-        recipe = self.recipe
-        return Scope(
-            data=recipe.dataset.name,
-            auxiliary_records=len(recipe.data.auxiliary),
-            pool_records=len(recipe.data.pool),
-            test_records=len(recipe.test),
-        )
-
     def result(self, kind: type[Kind], setting: Setting, **fields: Any) -> Kind:
         """Build a result from its own fields and those that all results have."""
         client = setting.client
@@ -89,40 +85,32 @@ class Job:
                 seconds=round(time.perf_counter() - self.started, 1),
             ),
             notices=tuple(self.bench.engine.progress.notices),
-            scope=self._scope(),
+            scope=self.recipe.inputs.scope,
             seeds=self.recipe.seeds,
             versions={"fedpac": fedpac.__version__, "python": platform.python_version()}
             | {name: version(name) for name in ("torch", "numpy", "scipy")},
-            encoding=self.recipe.data.encoding,
+            encoding=self.bench.data.encoding,
             **fields,
         )
 
-    def measured(self, kind: type[MeasuredKind], findings: Findings, study: Study, **fields: Any) -> MeasuredKind:
-        setting, leakage, loss = findings.setting, findings.leakage, findings.utility_loss
-        # Simulated clients are drawn alike, so one bound serves them all.
-        sites = tuple(
-            Site(
-                name=f"client {number}",
-                samples=setting.client.samples,
-                weight=1 / setting.clients,
-                leakage=Bound(mean=leakage.mean, upper=leakage.upper),
-                utility_loss=Bound(mean=loss.mean, upper=loss.upper),
-            )
-            for number in range(1, setting.clients + 1)
-        )
+    def measured(
+        self, kind: type[MeasuredKind], findings: Findings, study: Study, caps: Caps | None, **fields: Any
+    ) -> MeasuredKind:
+        setting, leakage, inputs = findings.setting, findings.leakage, self.recipe.inputs
         dp = setting.privacy(self.recipe.delta)
         result = self.result(
             kind,
             setting,
             confidence=self.confidence,
             leakage=leakage,
-            utility_loss=loss,
-            sites=sites,
+            utility_loss=findings.utility_loss,
+            caps=caps,
+            sites=findings.sites(inputs.site_names, caps),
             disclosure=study.disclosure,
             paper=study.paper,
             constants=study.constants,
             theorems=study.theorems,
-            assumptions=assumptions.for_measurement(setting, leakage, self._scope(), dp, kind is Plan),
+            assumptions=assumptions.for_measurement(setting, leakage, inputs.scope, dp, kind is Plan),
             **fields,
         )
         result._examples = study.examples
@@ -151,4 +139,9 @@ def start_job(
             prepare_folder(folder)
         for text in notices(recipe):
             progress.notice(text)
-        yield Job(recipe, Bench(engine, recipe.data, recipe.metric, 1 - confidence), confidence, folder, started)
+        bench, home = Bench(engine, recipe.inputs.data, recipe.metric, 1 - confidence), recipe.inputs.home
+        if home and len(home.folds) > 1:
+            bench = replace(
+                bench, folds=tuple(replace(bench, data=each.data, may_attack=each.may_attack) for each in home.folds)
+            )
+        yield Job(recipe, bench, confidence, folder, started)

@@ -5,8 +5,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from fedpac.api.inputs import Inputs
 from fedpac.api.recipe import Recipe
 from fedpac.data.split import split
+from fedpac.errors import InputError
 from fedpac.results.integrity import contradiction
 from fedpac.results.kinds import Plan
 
@@ -14,33 +16,68 @@ _RARE_CLASS = 0.2  # Of an even share.
 _MANY_COPIES = 0.05
 
 
-def _made_on_other_records(plan: Plan, recipe: Recipe) -> bool:
+def _made_on_other_records(plan: Plan, inputs: Inputs) -> bool:
     """The same records would give the same counts and the same encoding."""
-    ours = split(recipe.dataset, plan.seeds.split)[0].encoding.apply(recipe.dataset)
-    same_count = (plan.scope.pool_records, plan.scope.test_records) == (len(recipe.data.pool), len(recipe.test))
-    return not (same_count and np.allclose(ours, plan.encoding.apply(recipe.dataset), atol=1e-5))
+    if plan.scope.model_dump(exclude={"data", "auxiliary_data"}) != inputs.scope.model_dump(
+        exclude={"data", "auxiliary_data"}
+    ):
+        return True
+    try:
+        ours = split(inputs.dataset, plan.seeds.split, None, inputs.public, plan.training.rows_per_person)[0].auxiliary
+    except InputError:
+        return True
+    theirs = inputs.data.auxiliary.features
+    return ours.features.shape != theirs.shape or not np.allclose(ours.features, theirs, atol=1e-5)
 
 
-def notices(recipe: Recipe) -> Iterator[str]:
-    pool = recipe.data.pool
+def _of_pool(recipe: Recipe) -> Iterator[str]:
+    inputs = recipe.inputs
+    pool = inputs.data.pool
     shares = np.bincount(pool.labels) / len(pool)
     if recipe.metric == "error" and shares.min() < _RARE_CLASS / len(shares):
         yield (
-            f"Class {recipe.dataset.classes[int(shares.argmin())]!r} is only {shares.min():.1%} of the pool, so a "
+            f"Class {inputs.dataset.classes[int(shares.argmin())]!r} is only {shares.min():.1%} of the pool, so a "
             "model that ignores it still has a low error. Consider --metric balanced-error."
         )
     known = {row.tobytes() for row in pool.features}
-    if (copies := np.mean([row.tobytes() in known for row in recipe.test.features])) > _MANY_COPIES:
+    if (copies := np.mean([row.tobytes() in known for row in inputs.test.features])) > _MANY_COPIES:
         yield (
             f"{copies:.0%} of the test records also stand in the pool. If they are copies and not different people, "
             "the utility bound is too kind, and a copied person leaks more than is shown."
         )
-    if recipe.delta * len(pool) >= 1:
-        yield (
-            f"A delta of {recipe.delta:g} allows about {math.floor(recipe.delta * len(pool))} of the pool's "
-            f"{len(pool):,} records to be given away outright. Choose one well under {1 / len(pool):.1g}."
-        )
-    if recipe.plan and _made_on_other_records(recipe.plan, recipe):
+    if (
+        inputs.public
+        and (copies := np.mean([row.tobytes() in known for row in inputs.data.auxiliary.features])) > _MANY_COPIES
+    ):
+        yield f"{copies:.0%} of the auxiliary records also stand in the pool, so the attacker starts with copies of them."
+    if recipe.plan and _made_on_other_records(recipe.plan, inputs):
         yield "The plan was made on other records than these, so its certificate does not cover them."
+
+
+def _of_home(recipe: Recipe) -> Iterator[str]:
+    inputs, count = recipe.inputs, recipe.setting.attacked.samples
+    if not inputs.home:
+        return
+    yield f"The attacker's similar records, and stand-ins for the other sites' records, are {inputs.home.stand_in}."
+    if count < inputs.planned_count:
+        yield (
+            f"The plan asks this site for {inputs.planned_count:,}, and it has {count:,}, so the plan's utility no longer "
+            "holds. If the plan lists this site with a smaller count, give the file that site's name."
+        )
+
+
+def notices(recipe: Recipe) -> Iterator[str]:
+    inputs, rows = recipe.inputs, recipe.setting.client.schedule.rows
+    for dataset in filter(None, (inputs.dataset, inputs.public)):
+        yield from dataset.notices
+    yield from inputs.data.encoding.notices(inputs.dataset)
+    if inputs.dataset.groups is not None and (more := int((np.bincount(inputs.dataset.groups) > rows).sum())):
+        yield f"{more:,} people have more than {rows} rows. A random {rows} of each are used, and the rest left out."
+    yield from _of_home(recipe) if inputs.home else _of_pool(recipe)
+    if recipe.delta * (people := len(inputs.data.pool.rows)) >= 1:
+        yield (
+            f"A delta of {recipe.delta:g} allows about {math.floor(recipe.delta * people)} of the pool's "
+            f"{people:,} records to be given away outright. Choose one well under {1 / people:.1g}."
+        )
     if recipe.plan and (fault := contradiction(recipe.plan)):
         yield f"The plan was edited, and its certificate is void: {fault}."

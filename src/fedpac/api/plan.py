@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from os import PathLike
+from typing import Unpack
 
 from fedpac import checks, defaults
+from fedpac.api.inputs import Sources
 from fedpac.api.job import Job, start_job
 from fedpac.api.recipe import Wishes, check_attackers, check_cipher, check_confidence, check_recipe, check_trials
 from fedpac.auditing.study import study_setting
-from fedpac.data.loading import Source, load
+from fedpac.data.loading import ReadingOptions, Source
 from fedpac.errors import InputError
 from fedpac.planning.families import LARGEST_STRENGTH, Family, parse_families, with_strength
 from fedpac.planning.goal import Goal, default_utility_cap
@@ -21,7 +23,7 @@ _EPSILON_RANGE = (1e-6, 1e9)
 
 
 def _check_family(family: Family, recipe: Setting, max_epsilon: float | None, delta: float) -> None:
-    check_cipher(family.template, recipe.clients)
+    check_cipher(family.template, recipe)
     if max_epsilon and "multiplier" in family.open:
         most = with_strength(recipe.with_client(protection=family.template), LARGEST_STRENGTH)
         if (most.privacy(delta).record_epsilon or 0) > max_epsilon:
@@ -59,21 +61,24 @@ def plan(
     trials: int | None = None,
     attacker: str = defaults.ATTACKER,
     model: str = defaults.MODEL,
-    clients: int = defaults.CLIENTS,
+    clients: int | None = None,
     rounds: int = defaults.ROUNDS,
     local_steps: int = defaults.LOCAL_STEPS,
     batch_size: int | None = None,
     learning_rate: float | None = None,
+    auxiliary: Source | None = None,
+    skew: float | None = None,
     seed: int = defaults.SEED,
     device: str = defaults.DEVICE,
     out: str | PathLike[str] | None = None,
     quiet: bool = False,
     show_records: bool = False,
+    **reading: Unpack[ReadingOptions],
 ) -> Plan:
     """Find and certify the fewest records per client, with their protection, that meet the caps.
 
     Check the result's `status`: a plan that is not certified is returned too, with advice. The keywords
-    are the flags of `fedpac plan`. Files are written only when `out` names a folder.
+    are the flags of `fedpac plan`, those of `fedpac.load` included. Files are written only when `out` names a folder.
     """
     max_leakage = checks.fraction("max_leakage", max_leakage)
     if max_utility_loss is not None:
@@ -85,7 +90,7 @@ def plan(
     # The count and the protection are the search's to fill in.
     fewest = 1 if batch_size is None else checks.whole("batch_size", batch_size, 1, 10**12)
     wishes = Wishes(fewest, "none", model, clients, rounds, local_steps, batch_size, learning_rate, metric, delta)
-    recipe = check_recipe(load(data), wishes, seed)
+    recipe = check_recipe(Sources(data, reading, auxiliary, skew), wishes, seed)
     attackers = check_attackers(attacker, recipe)
     for family in families:
         _check_family(family, recipe.setting, max_epsilon, recipe.delta)
@@ -95,18 +100,18 @@ def plan(
         if max_utility_loss is None:
             max_utility_loss = default_utility_cap(job.bench, reference)
         caps = Caps(max_leakage=max_leakage, max_utility_loss=max_utility_loss, max_epsilon=max_epsilon)
-        goal = Goal(caps, attackers, families[0], recipe.delta, trials, recipe.tune_rate, len(recipe.test))
-        found = find_plan(job.bench, goal, families, recipe.setting, reference, recipe.test, job.seed("plan"))
-        best, pictures = found.best, show_records or recipe.dataset.public
+        goal = Goal(caps, attackers, families[0], recipe.delta, trials, recipe.tune_rate, len(recipe.inputs.test))
+        found = find_plan(job.bench, goal, families, recipe.setting, reference, recipe.inputs.test, job.seed("plan"))
+        best, pictures = found.best, job.shows(show_records)
         result = job.measured(
             Plan,
             best.findings,
             study_setting(
-                job.bench, best.findings, recipe.test, caps, job.seed("plan"), pictures=pictures, phase_two=False
+                job.bench, best.findings, recipe.inputs.test, caps, job.seed("plan"), pictures=pictures, phase_two=False
             ),
+            caps,
             status=best.status,
             samples_per_client=best.findings.setting.client.samples if best.status == "certified" else None,
-            caps=caps,
             advice=found.advice,
             candidates=best.candidates,
             families=tuple(_family_result(job, each, found.family_alpha) for each in found.families),

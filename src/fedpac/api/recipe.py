@@ -5,8 +5,7 @@ from os import PathLike
 from typing import TypeAlias, cast, get_args
 
 from fedpac import checks, defaults
-from fedpac.data.dataset import Dataset
-from fedpac.data.split import Development, Records, split
+from fedpac.api.inputs import Inputs, Sources, federation_inputs, home_inputs
 from fedpac.errors import InputError
 from fedpac.models.dense import DenseNetwork
 from fedpac.protections.base import Schedule
@@ -23,7 +22,6 @@ from fedpac.training.tuning import LEARNING_RATE_RANGE, usual_learning_rate
 PlanSource: TypeAlias = Plan | str | PathLike[str]
 
 _DELTA_RANGE = (1e-30, 0.01)  # A large delta makes any epsilon look small.
-_MOST_CLIENTS = 10_000
 _MOST_ROUNDS = 100_000
 _MOST_LOCAL_STEPS = 10_000
 _MOST_TRIALS = 1_000_000
@@ -66,9 +64,7 @@ class Wishes:
 class Recipe:
     """Checked input. Its learning rate is only a start when `tune_rate` is set."""
 
-    dataset: Dataset
-    data: Development
-    test: Records
+    inputs: Inputs
     setting: Setting
     tune_rate: bool
     metric: Metric
@@ -91,19 +87,35 @@ def _certified_plan(source: PlanSource, wishes: Wishes) -> Plan:
     return plan
 
 
-def _schedule(wishes: Wishes, samples: int) -> Schedule:
+def _schedule(wishes: Wishes, samples: int, rows: int) -> Schedule:
     steps = checks.whole("local_steps", _given(wishes.local_steps, defaults.LOCAL_STEPS), 1, _MOST_LOCAL_STEPS)
     batch_size = None if wishes.batch_size is None else checks.whole("batch_size", wishes.batch_size, 1, samples)
-    return Schedule(samples, steps, batch_size)
+    return Schedule(samples, steps, batch_size, rows)
 
 
-def check_cipher(protection: Chain, clients: int) -> None:
+def check_cipher(protection: Chain, setting: Setting) -> None:
     """Refuse now an encoding whose sum over these clients could overflow."""
     if cipher := protection.find(Encrypt):
-        cipher.encoding(clients)
+        cipher.encoding(setting.weights)
 
 
-def check_recipe(dataset: Dataset, wishes: Wishes, seed: int, source: PlanSource | None = None) -> Recipe:
+def _require_enough(inputs: Inputs, samples: int) -> None:
+    have, clients, name = len(inputs.data.pool.rows), inputs.clients, inputs.dataset.name
+    unit = "records" if inputs.data.pool.people is None else "people"
+    if sizes := inputs.data.site_sizes:
+        if samples > max(sizes):
+            raise InputError(f"samples is {samples:,}, but the largest site has {max(sizes):,} {unit} in the pool.")
+    elif clients * samples > have:
+        most = have // clients
+        raise InputError(
+            f"{clients} clients with {samples} samples each need {clients * samples} {unit}, but the pool of "
+            f"{name} holds {have}. Use {f'at most {most} samples, or ' if most else ''}fewer clients."
+        )
+
+
+def check_recipe(
+    sources: Sources, wishes: Wishes, seed: int, source: PlanSource | None = None, single_site: bool = False
+) -> Recipe:
     seed = checks.whole("seed", seed, 0, _LARGEST_SEED)
     plan = None if source is None else _certified_plan(source, wishes)
     wishes = Wishes.of(plan) if plan else wishes
@@ -111,25 +123,24 @@ def check_recipe(dataset: Dataset, wishes: Wishes, seed: int, source: PlanSource
         raise InputError(f"The setting lacks {' and '.join(missing)}. Give samples and a protection, or a plan.")
     # A plan keeps its split. Another one would test on records that the plan was tuned on.
     seeds = Seeds(split=plan.seeds.split if plan else seed, trials=seed)
-    data, test = split(dataset, seeds.split, plan.encoding if plan else None)
-    clients = checks.whole("clients", _given(wishes.clients, defaults.CLIENTS), 1, _MOST_CLIENTS)
-    samples = checks.whole("samples", wishes.samples, 1, 10**12)
-    if clients * samples > len(data.pool):
-        most = len(data.pool) // clients
-        raise InputError(
-            f"{clients} clients with {samples} samples each need {clients * samples} records, but the pool of "
-            f"{dataset.name} holds {len(data.pool)}. Use {f'at most {most} samples, or ' if most else ''}fewer clients."
-        )
-    network = DenseNetwork.parse(_given(wishes.model, defaults.MODEL), data.width, data.classes)
-    client = Client(network, parse_protection(wishes.protection), _schedule(wishes, samples))
-    check_cipher(client.protection, clients)
+    samples, protection = checks.whole("samples", wishes.samples, 1, 10**12), parse_protection(wishes.protection)
     rounds = checks.whole("rounds", _given(wishes.rounds, defaults.ROUNDS), 1, _MOST_ROUNDS)
-    rate = _given(wishes.learning_rate, usual_learning_rate(client))
+    if single_site:
+        inputs = home_inputs(sources, samples, wishes.clients, seeds.split, plan)
+    else:
+        inputs = federation_inputs(sources, wishes.clients, seeds.split, plan)
+        _require_enough(inputs, samples)
+    data = inputs.data
+    network = DenseNetwork.parse(_given(wishes.model, defaults.MODEL), data.width, data.classes)
+    client = Client(network, protection, _schedule(wishes, samples, data.pool.rows.shape[1]))
+    rate = checks.within(
+        "learning_rate", _given(wishes.learning_rate, usual_learning_rate(client)), *LEARNING_RATE_RANGE
+    )
+    setting = Setting(client, inputs.clients, rounds, rate, data.site_sizes)
+    check_cipher(protection, setting)
     return Recipe(
-        dataset=dataset,
-        data=data,
-        test=test,
-        setting=Setting(client, clients, rounds, checks.within("learning_rate", rate, *LEARNING_RATE_RANGE)),
+        inputs=inputs,
+        setting=setting,
         tune_rate=wishes.learning_rate is None,
         metric=cast(Metric, checks.choice("metric", _given(wishes.metric, defaults.METRIC), get_args(Metric))),
         delta=checks.within("delta", _given(wishes.delta, defaults.DELTA), *_DELTA_RANGE),
@@ -145,6 +156,13 @@ def check_attackers(attacker: object, recipe: Recipe) -> tuple[Attacker, ...]:
         raise InputError(
             "The server's control needs other clients' records. Use attacker 'both', or 2 clients or more."
         )
+    home = recipe.inputs.home
+    if home and len(home.folds) > 1 and not recipe.setting.client.protection.is_encrypted:
+        if name == "server":
+            raise InputError(
+                "The server's attack needs similar records that this site does not train on. Give --auxiliary."
+            )
+        name = "informed"
     return tuple(each for each in both if name in ("both", each))
 
 

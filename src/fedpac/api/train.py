@@ -2,16 +2,18 @@
 
 import json
 from os import PathLike
+from typing import Unpack
 
 import safetensors.torch
 
 from fedpac import checks, defaults
+from fedpac.api.inputs import Sources
 from fedpac.api.job import Job, start_job
 from fedpac.api.recipe import PlanSource, Recipe, Wishes, check_recipe
 from fedpac.auditing.distortion import measure_distortion
 from fedpac.auditing.study import paper_measures, usual_server
 from fedpac.auditing.trajectory import Trajectory, follow_attack
-from fedpac.data.loading import Source, load
+from fedpac.data.loading import ReadingOptions, Source
 from fedpac.data.split import Records
 from fedpac.errors import TooLargeError
 from fedpac.models.factors import Parameters, named
@@ -31,7 +33,7 @@ from fedpac.training.setting import Setting
 def _model_file(recipe: Recipe, weights: Parameters) -> bytes:
     """The weights, with all that it takes to apply them to raw records."""
     network = recipe.setting.client.network
-    about = {"format": FORMAT, "model": network.spec, "encoding": recipe.data.encoding.model_dump()}
+    about = {"format": FORMAT, "model": network.spec, "encoding": recipe.inputs.data.encoding.model_dump()}
     return safetensors.torch.save(named(weights), {"fedpac": json.dumps(about)})
 
 
@@ -46,7 +48,7 @@ def _paper(job: Job, setting: Setting) -> Paper:
     except TooLargeError:
         bench.engine.progress.notice("The paper's leakage is left out, as its attack would not fit in memory.")
     return paper_measures(
-        bench, setting, measure_distortion(bench, setting, job.recipe.test, seed, range(1)), trajectory
+        bench, setting, measure_distortion(bench, setting, job.recipe.inputs.test, seed, range(1)), trajectory
     )
 
 
@@ -65,21 +67,24 @@ def train(
     batch_size: int | None = None,
     learning_rate: float | None = None,
     keys: str | PathLike[str] | None = None,
+    auxiliary: Source | None = None,
+    skew: float | None = None,
     seed: int = defaults.SEED,
     device: str = defaults.DEVICE,
     out: str | PathLike[str] | None = None,
     quiet: bool = False,
+    **reading: Unpack[ReadingOptions],
 ) -> TrainingRun:
     """Simulate the federation once. Give `samples` and `protection`, or a `plan`, as for `audit`.
 
     `encrypt` runs the real cipher, with fresh keys or with those in the folder `keys`.
     """
     wishes = Wishes(samples, protection, model, clients, rounds, local_steps, batch_size, learning_rate, metric, delta)
-    recipe = check_recipe(load(data), wishes, seed, plan)
+    recipe = check_recipe(Sources(data, reading, auxiliary, skew), wishes, seed, plan)
     if recipe.plan:
         require_unedited(recipe.plan, "The plan")
     mean = cipher_mean(recipe.setting, None if keys is None else checks.path("keys", keys))
-    pool, test = recipe.data.pool, recipe.test
+    pool, test = recipe.inputs.data.pool, recipe.inputs.test
 
     def error(weights: Parameters, records: Records) -> float:
         wrong = mistakes(recipe.setting.client.network, weights, records)
@@ -93,7 +98,7 @@ def train(
         streams = TrialStreams(job.seed("train"), [0], engine.device)
         curve = []
         for step in checked_rounds(setting, pool, draw_clients(setting, pool, streams), streams, mean):
-            curve.append(error(step.after, recipe.data.auxiliary))
+            curve.append(error(step.after, recipe.inputs.data.auxiliary))
             engine.progress.advance(1)
         result = job.result(
             TrainingRun,

@@ -31,7 +31,7 @@ def diameter(data: Development) -> float:
 def least_blind_distance(data: Development) -> float:
     """The mean distance of the pool's records from their own class's geometric median, which no guess beats."""
     features, total = torch.from_numpy(data.pool.features).double(), 0.0
-    for label in range(data.classes):
+    for label in np.unique(data.pool.labels):
         group = features[torch.from_numpy(data.pool.labels == label)]
         total += float(torch.cdist(geometric_medians(group, group.new_ones(1, len(group)), 100), group).sum())
     return total / len(features)

@@ -102,7 +102,7 @@ def gather_evidence(
 ) -> list[Evidence]:
     """Attack each of these sites. With a `cap`, stop once it is decided."""
     evidence, progress = [], bench.engine.progress
-    smallest = min(targets, key=lambda each: each.attacked.samples)
+    smallest = smallest_site(targets[0]) if len(targets) > 1 else targets[0]
     for attacker in attacked(trials, smallest.client.protection):
         progress.stage(f"Choosing the {attacker} attacker's members")
         suite, planned = choose_suite(bench, [smallest], attacker, seed.child("pilot")), trials[attacker]

@@ -19,8 +19,8 @@ from fedpac.sections import GOOD_RUN_SHARE, Bound, Metric, UtilityLoss
 from fedpac.seeds import Seed
 from fedpac.stats import betting
 from fedpac.training.evaluation import Mistakes, constant_mistakes, error_rates, groups
-from fedpac.training.setting import Setting
 from fedpac.training.reference import Reference
+from fedpac.training.setting import Setting
 from fedpac.training.tuning import fresh_runs
 
 

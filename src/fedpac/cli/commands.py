@@ -7,7 +7,8 @@ from cyclopts import App, Parameter
 
 import fedpac
 from fedpac import defaults
-from fedpac.cli.flags import Caps, Data, Evidence, Keys, Learning, Running, Setting, Training
+from fedpac.cli.flags import Auditing, Caps, Data, Evidence, Keys, Running, Setting, Training
+from fedpac.cli.reading import Reading
 
 NOT_CONFIRMED = 3
 
@@ -22,7 +23,7 @@ app = App(
 )
 
 
-def _run(command: str, data: str, running: Running | None, *groups: object) -> int:
+def _run(command: str, data: list[str], running: Running | None, *groups: object) -> int:
     running = running or Running()
     flags = {name: value for group in (running, *groups) if group for name, value in vars(group).items()}
     keywords = {name: value for name, value in flags.items() if value is not None and name != "json"}
@@ -42,11 +43,12 @@ def plan(
     *,
     caps: Caps | None = None,
     evidence: Evidence | None = None,
+    reading: Reading | None = None,
     training: Training | None = None,
     running: Running | None = None,
 ) -> int:
     """Find and certify the fewest records per client, with their protection, that meet the caps."""
-    return _run("plan", data, running, caps, evidence, training)
+    return _run("plan", data, running, caps, evidence, reading, training)
 
 
 @app.command(sort_key=2)
@@ -56,12 +58,13 @@ def audit(
     *,
     setting: Setting | None = None,
     evidence: Evidence | None = None,
-    learning: Learning | None = None,
+    auditing: Auditing | None = None,
+    reading: Reading | None = None,
     training: Training | None = None,
     running: Running | None = None,
 ) -> int:
     """Attack and measure one setting, or check a plan against its caps."""
-    return _run("audit", data, running, setting, evidence, learning, training)
+    return _run("audit", data, running, setting, evidence, auditing, reading, training)
 
 
 @app.command(sort_key=3)
@@ -71,8 +74,9 @@ def train(
     *,
     setting: Setting | None = None,
     keys: Keys | None = None,
+    reading: Reading | None = None,
     training: Training | None = None,
     running: Running | None = None,
 ) -> int:
     """Simulate the federation once, and save its model."""
-    return _run("train", data, running, setting, keys, training)
+    return _run("train", data, running, setting, keys, reading, training)

@@ -19,7 +19,10 @@ _SPECS = (
     "randomk:keep=0.1, quantize:bits=4 or encrypt. Chain them with +."
 )
 
-Data: TypeAlias = Annotated[str, Parameter(help="A built-in data set: digits, breast-cancer or wine.")]
+Data: TypeAlias = Annotated[
+    list[str],
+    Parameter(help="A file, a folder of images by class, one file for each site, or digits, breast-cancer or wine."),
+]
 
 
 def _whole(kind: type, tokens: Sequence[Token]) -> int:
@@ -83,7 +86,10 @@ class Evidence:
 
 @Parameter(name="*")
 @dataclass(frozen=True)
-class Learning:
+class Auditing:
+    single_site: Annotated[
+        bool, _flag(SETTING, "The data is one site's: attack the very records it will train on.")
+    ] = False
     phase_two: Annotated[bool, _flag(_EVIDENCE, "Also train the server's classifier on what it rebuilt.")] = False
 
 
@@ -97,7 +103,11 @@ class Keys:
 @dataclass(frozen=True)
 class Training:
     model: Annotated[str | None, _flag(_TRAINING, "linear, or mlp:H,H with hidden sizes.", defaults.MODEL)] = None
-    clients: Annotated[_Whole, _flag(_TRAINING, "Sites in the federation.", defaults.CLIENTS)] = None
+    clients: Annotated[_Whole, _flag(_TRAINING, "Sites to simulate, where the data has none.", defaults.CLIENTS)] = None
+    skew: Annotated[
+        float | None, _flag(_TRAINING, "Deal labels out unevenly, by this Dirichlet concentration. 0.5 is strong.")
+    ] = None
+    auxiliary: Annotated[str | None, _flag(_TRAINING, "Public data for the encoding and the attacker's prior.")] = None
     rounds: Annotated[_Whole, _flag(_TRAINING, "Uploads per site.", defaults.ROUNDS)] = None
     local_steps: Annotated[_Whole, _flag(_TRAINING, "Steps that a site takes in a round.", defaults.LOCAL_STEPS)] = None
     batch_size: Annotated[_Whole, _flag(_TRAINING, "A step's expected Poisson minibatch.", "all the records")] = None

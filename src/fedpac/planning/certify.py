@@ -12,8 +12,8 @@ from fedpac.planning.pilot import Proposal
 from fedpac.sections.search import Candidate, Outcome
 from fedpac.seeds import Seed
 from fedpac.stats.sequence import fixed_sequence
-from fedpac.training.setting import Setting
 from fedpac.training.reference import Reference
+from fedpac.training.setting import Setting
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,8 +13,8 @@ from fedpac.rounding import two_digits
 from fedpac.sections import Attacker, Caps
 from fedpac.stats import betting
 from fedpac.training.evaluation import constant_mistakes, error_rates
-from fedpac.training.setting import Setting
 from fedpac.training.reference import Reference
+from fedpac.training.setting import Setting
 
 _LOOSEST_DEFAULT_CAP = 0.1
 _TIGHTEST_DEFAULT_CAP = 0.001

@@ -19,8 +19,8 @@ from fedpac.planning.survey import survey
 from fedpac.sections import UtilityLoss
 from fedpac.sections.search import Candidate, EncryptionOutlook, MapPoint, PlanStatus
 from fedpac.seeds import Seed
-from fedpac.training.setting import Setting
 from fedpac.training.reference import Reference
+from fedpac.training.setting import Setting
 
 _WEAK_ATTACKS = "the attacks are weak even without protection, so they cannot vouch for it"
 _NO_NOISE = "it adds no noise, so a guess at a record can be checked exactly, and a failed attack proves nothing"

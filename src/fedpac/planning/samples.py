@@ -12,8 +12,8 @@ from fedpac.planning.goal import Goal
 from fedpac.rounding import two_digits
 from fedpac.sections import UtilityLoss
 from fedpac.seeds import Seed
-from fedpac.training.setting import Setting
 from fedpac.training.reference import Reference
+from fedpac.training.setting import Setting
 from fedpac.training.tuning import TUNING_RUNS, tune_learning_rate
 
 ROUGH_RUNS = 12

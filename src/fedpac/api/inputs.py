@@ -1,0 +1,125 @@
+"""Read a caller's data, and lay it out as a federation or as one site at home."""
+
+from dataclasses import dataclass
+from pathlib import PurePath
+
+import numpy as np
+
+from fedpac import checks, defaults
+from fedpac.data.dataset import Dataset, Layout, canonical
+from fedpac.data.encoding import Encoding
+from fedpac.data.home import Home, at_home, training_people
+from fedpac.data.loading import ReadingOptions, Source, load, load_like
+from fedpac.data.split import MOST_ROWS, Development, Records, people_of, skewed, split
+from fedpac.errors import InputError
+from fedpac.results.kinds import Plan
+from fedpac.sections import Scope
+
+_MOST_CLIENTS = 10_000
+_SKEW_RANGE = (1e-3, 1e6)
+
+
+@dataclass(frozen=True)
+class Sources:
+    """The arguments about data, as the caller gave them."""
+
+    data: Source
+    reading: ReadingOptions
+    auxiliary: Source | None = None
+    skew: float | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Inputs:
+    dataset: Dataset
+    public: Dataset | None
+    data: Development
+    test: Records
+    clients: int
+    scope: Scope
+    home: Home | None = None
+    planned_count: int = 0  # What the plan asks of a single site.
+
+    @property
+    def site_names(self) -> tuple[str, ...]:
+        """Those that a result speaks of."""
+        names = self.data.site_names or tuple(f"client {number}" for number in range(1, self.clients + 1))
+        return names[:1] if self.home else names
+
+
+def _read(sources: Sources, plan: Plan | None) -> tuple[Dataset, Dataset | None]:
+    if unknown := [name for name in sources.reading if name not in ReadingOptions.__annotations__]:
+        raise TypeError(f"Unexpected keyword argument {unknown[0]!r}.")
+    reading = sources.reading
+    dataset = load_like(sources.data, plan.encoding.layout(), **reading) if plan else load(sources.data, **reading)
+    if sources.auxiliary is None:
+        return dataset, None
+    layout = Layout({each.name: each.kind for each in dataset.columns}, dataset.classes, dataset.roles)
+    return dataset, load_like(sources.auxiliary, layout)
+
+
+def _clients(given: object) -> int:
+    return checks.whole("clients", defaults.CLIENTS if given is None else given, 1, _MOST_CLIENTS)
+
+
+def federation_inputs(sources: Sources, clients: object, seed: int, plan: Plan | None) -> Inputs:
+    dataset, public = _read(sources, plan)
+    skew = plan.scope.skew if plan else sources.skew
+    if plan and sources.skew is not None:
+        raise InputError("A plan fixes the whole setting. Leave out skew, or the plan.")
+    if skew is not None:
+        if dataset.site_names:
+            raise InputError("skew deals one pool out to simulated sites, and this data has real ones. Leave it out.")
+        dataset = skewed(dataset, checks.within("skew", skew, *_SKEW_RANGE), _clients(clients), seed)
+    count = len(dataset.site_names) or _clients(clients)
+    if clients is not None and _clients(clients) != count:
+        cure = "To check one site, add --single-site to fedpac audit." if plan else "Leave out --clients."
+        raise InputError(f"The setting has {clients} clients, and the data has {count} sites. {cure}")
+    if plan and plan.scope.sites == "real" and not dataset.site_names:
+        raise InputError(f"The plan has {count} real sites. Give all of them, or check one with audit --single-site.")
+    rows = plan.training.rows_per_person if plan else MOST_ROWS
+    data, test = split(dataset, seed, plan.encoding if plan else None, public, rows)
+    scope = Scope(
+        data=dataset.name,
+        sites="real" if dataset.site_names and skew is None else "simulated",
+        skew=skew,
+        auxiliary_data=public.name if public else None,
+        auxiliary_records=len(data.auxiliary),
+        pool_records=len(data.pool),
+        test_records=len(test),
+    )
+    return Inputs(dataset, public, data, test, count, scope)
+
+
+def _place_in(plan: Plan, dataset: Dataset) -> int:
+    """The plan's site of the same name, or else its largest, whose count is m."""
+    ours = {canonical(name) for name in (*dataset.site_names, dataset.name, PurePath(dataset.name).stem)}
+    named = (index for index, site in enumerate(plan.sites) if canonical(site.name) in ours)
+    return next(named, int(np.argmax([site.samples for site in plan.sites])))
+
+
+def home_inputs(sources: Sources, samples: int, clients: object, seed: int, plan: Plan | None) -> Inputs:
+    dataset, public = _read(sources, plan)
+    if len(dataset.site_names) > 1 or sources.skew is not None:
+        found = "skew" if sources.skew is not None else f"{len(dataset.site_names)} sites"
+        raise InputError(f"single_site checks the records of one site, but got {found}.")
+    peers = [site.samples for site in plan.sites] if plan else [samples] * _clients(clients)
+    planned = peers.pop(_place_in(plan, dataset) if plan else 0)
+    rows = plan.training.rows_per_person if plan else people_of(dataset, seed).shape[1]
+    people = training_people(dataset, planned, seed, rows)
+    if not plan and len(people[0]) < planned:
+        raise InputError(f"samples is {planned:,}, and {dataset.name} has only {len(people[0]):,}.")
+    source = public or dataset
+    encoding = plan.encoding if plan else Encoding.fit(source, np.arange(len(source)))
+    home = at_home(dataset, (dataset.site_names or (dataset.name,))[0], people, peers, encoding, public)
+    data = home.folds[0].data
+    scope = Scope(
+        data=dataset.name,
+        sites="single",
+        skew=None,
+        auxiliary_data=public.name if public else None,
+        auxiliary_records=len(data.auxiliary),
+        pool_records=int((people[0] >= 0).sum()),
+        test_records=0,
+    )
+    return Inputs(dataset, public, data, data.pool.select(np.arange(0)), 1 + len(peers), scope, home, planned)
