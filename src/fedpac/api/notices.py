@@ -49,7 +49,7 @@ def _of_pool(recipe: Recipe) -> Iterator[str]:
         inputs.public
         and (copies := np.mean([row.tobytes() in known for row in inputs.data.auxiliary.features])) > _MANY_COPIES
     ):
-        yield f"{copies:.0%} of the auxiliary records also stand in the pool, so the attacker starts with copies of them."
+        yield f"{copies:.0%} of the auxiliary records also stand in the pool, so the attacker starts with copies."
     if recipe.plan and _made_on_other_records(recipe.plan, inputs):
         yield "The plan was made on other records than these, so its certificate does not cover them."
 
@@ -61,8 +61,8 @@ def _of_home(recipe: Recipe) -> Iterator[str]:
     yield f"The attacker's similar records, and stand-ins for the other sites' records, are {inputs.home.stand_in}."
     if count < inputs.planned_count:
         yield (
-            f"The plan asks this site for {inputs.planned_count:,}, and it has {count:,}, so the plan's utility no longer "
-            "holds. If the plan lists this site with a smaller count, give the file that site's name."
+            f"The plan asks this site for {inputs.planned_count:,}, and it has {count:,}, so the plan's utility "
+            "no longer holds. If the plan lists this site with a smaller count, give the file that site's name."
         )
 
 

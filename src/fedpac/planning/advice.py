@@ -98,7 +98,8 @@ def _more_records(
     if total > 1.1 * have:
         amount = "more than" if test_records >= _MOST_TEST_RECORDS or not good else "about"
         needed = f"{amount} {rounding.round_up(total):,.0f}"
-        yield f"For the caps as they are, bring {needed} {'people' if setting.client.schedule.rows > 1 else 'records'} in all; there are {have:,}."
+        unit = "people" if setting.client.schedule.rows > 1 else "records"
+        yield f"For the caps as they are, bring {needed} {unit} in all; there are {have:,}."
     if not good:
         yield "Even little noise loses too much with this recipe. Try more --rounds, more --clients or another --model."
 

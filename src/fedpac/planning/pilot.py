@@ -15,6 +15,7 @@ from fedpac.seeds import Seed
 from fedpac.training.setting import Setting
 
 _CAREFUL_TRIALS = {"server": 8, "informed": 96}
+_QUICK_TRIALS = {"server": 2, "informed": 8}
 _SAME_NOISE = 1.5  # Members chosen at one level of noise are trusted within this factor of it.
 _MOST_PASSES = 3
 
@@ -38,6 +39,12 @@ def _choose_members(bench: Bench, goal: Goal, ladder: list[Setting], attacker: A
     return choose_suite(bench, settings[-1:] if "informed" in goal.attackers else settings, attacker, seed)
 
 
+def _probe(bench: Bench, goal: Goal, suite: Suite, setting: Setting, seed: Seed) -> Probe:
+    if not goal.family.searches_noise:  # Then it only sets the number of trials.
+        return Probe(suite, setting, _QUICK_TRIALS[suite.attacker])
+    return Probe(suite, setting, _CAREFUL_TRIALS[suite.attacker]).focused(bench, seed)
+
+
 def run_pilot(bench: Bench, goal: Goal, recipe: Setting, forecast: Forecaster, seed: Seed) -> Proposal:
     progress = bench.engine.progress
     progress.stage(f"Pilot for {goal.family.name}: the clip and the learning rate")
@@ -47,7 +54,7 @@ def run_pilot(bench: Bench, goal: Goal, recipe: Setting, forecast: Forecaster, s
         suites = [_choose_members(bench, goal, ladder, each, seed) for each in goal.attackers]
         progress.stage("Pilot: the noise and the sample count")
         probes = [
-            Probe(suite, site, _CAREFUL_TRIALS[suite.attacker]).focused(bench, seed.child("noise"))
+            _probe(bench, goal, suite, site, seed.child("noise"))
             for suite in suites
             for rung in _probed(suite.attacker, ladder)
             for site in sorted(rung.each_target(), key=lambda each: -each.attacked.samples)

@@ -52,7 +52,7 @@ def _of_scope(setting: Setting, scope: Scope) -> Iterator[str]:
         "real": f"these sites, each drawing at random from its part of the {scope.pool_records:,} pool records",
         "single": f"the very {scope.pool_records:,} records that this site will train on",
     }[scope.sites]
-    yield f"The figures hold for {records}, and for exactly this model, rounds, steps, learning rate, protection and count."
+    yield f"The figures hold for {records}, and for exactly this model, training, protection and count."
     if (rows := setting.client.schedule.rows) > 1:
         yield f"The unit is the person, with up to {rows} rows: people are counted, clipped, attacked and tested."
     if scope.sites == "single":

@@ -101,7 +101,7 @@ class Client:
         return Walk(path, gradients, moved)
 
     def sample(self, features: Tensor, labels: Tensor, weights: Tensor | None, noise: Noise) -> Hand:
-        """Draw a round's Poisson minibatches of people. `weights` [trial, view, record] are the rows' shares in them."""
+        """Draw a round's Poisson minibatches of people. `weights` [trial, view, record] are their rows' shares."""
         schedule = self.schedule
         used = None if weights is None else weights[:, :, None].expand(-1, -1, schedule.local_steps, -1)
         if schedule.sampling_rate < 1:

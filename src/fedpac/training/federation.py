@@ -85,8 +85,8 @@ def endless_rounds(
     rate = weights[0].new_tensor(rates or [setting.learning_rate]).view(-1, 1, 1, 1)
     while True:
         turns = []
-        for client, *records in held:
-            hand = client.sample(*records, streams)
+        for client, features, labels, parts in held:
+            hand = client.sample(features, labels, parts, streams)
             upload, walk = client.upload(weights, hand, rate, streams)
             turns.append(Turn(client, hand, walk, upload))
         uploads = side_by_side([turn.upload.values for turn in turns])

@@ -148,7 +148,14 @@ def _fullest_heading(name: str, unit: str, body: _Body, sample: list[Row], full:
         words, values = body.tally(row)
         if words and not values:
             headings.append(place)
-        elif headings or not body.valued or body.echoes(row)[0] or filled(row.cells) > 3 or place > 5 or not _is_word(next(cell for cell in row.cells if cell)):
+        elif (
+            headings
+            or not body.valued
+            or body.echoes(row)[0]
+            or filled(row.cells) > 3
+            or place > 5
+            or not _is_word(next(cell for cell in row.cells if cell))
+        ):
             break
     if not headings:
         return full[0]
