@@ -7,6 +7,7 @@ import sys
 from dataclasses import fields, replace
 
 import fedpac
+from fedpac.api.inputs import Sources
 from fedpac.api.job import start_job
 from fedpac.api.recipe import Wishes, check_recipe
 from fedpac.attacks.suite import SUITES, applicable
@@ -17,13 +18,13 @@ TRIALS = {"server": 8, "informed": 200}
 
 if __name__ == "__main__":
     plan = fedpac.Plan.load(sys.argv[1])
-    recipe = check_recipe(fedpac.load("digits"), Wishes(*[None] * len(fields(Wishes))), 1, plan)
+    recipe = check_recipe(Sources("digits", {}), Wishes(*[None] * len(fields(Wishes))), 1, plan)
     by_class = [each.mean for each in plan.leakage.informed.by_class.values()]
     with start_job(recipe, "auto", None, quiet=True) as job:
         print("| attacker | trials | best single member | the plan's members | all members |")
         print("| --- | --- | --- | --- | --- |")
         for attacker, measured in plan.leakage.attackers.items():
-            names = applicable(SUITES[attacker], job.bench.prior, recipe.setting.client.protection)
+            names = applicable(SUITES[attacker], job.bench.prior, recipe.setting.client)
             seed = job.seed("whole suite")
             suite = core_suite(job.bench, recipe.setting, attacker, seed)
             suite = replace(suite, members=names, classes=(by_class.index(max(by_class)),))

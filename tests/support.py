@@ -23,7 +23,11 @@ NOISY = "gaussian:clip=1,multiplier=2"
 def setting_for(bench, samples, protection, *, rate=0.2, model="mlp:32", rounds=30, clients=4, steps=1, batch=None):
     network = DenseNetwork.parse(model, bench.data.width, bench.data.classes)
     return Setting(
-        Client(network, parse_protection(protection), Schedule(samples, steps, batch)), clients, rounds, rate
+        Client(network, parse_protection(protection), Schedule(samples, steps, batch, bench.data.pool.rows.shape[1])),
+        len(bench.data.site_names) or clients,
+        rounds,
+        rate,
+        bench.data.site_sizes,
     )
 
 
@@ -33,7 +37,7 @@ def suite_for(bench, setting, attacker, *members):
 
 
 def members_for(bench, setting, attacker):
-    return applicable(SUITES[attacker], bench.prior, setting.client.protection)
+    return applicable(SUITES[attacker], bench.prior, setting.client)
 
 
 def staged(bench, setting, attacker, trials=2):

@@ -8,7 +8,7 @@ import pytest
 from support import SMALL, SMALL_PLAN, blobs
 
 import fedpac
-from fedpac.api import recipe
+from fedpac.api import inputs
 from fedpac.cli import main
 
 
@@ -64,13 +64,13 @@ def test_the_same_seed_gives_the_same_plan_and_another_does_not(small_plan):
 
 
 def test_the_test_part_has_no_say_before_the_certificate(small_plan, monkeypatch):
-    honest = recipe.split
+    honest = inputs.split
 
     def with_wrong_test_labels(*arguments):
         data, test = honest(*arguments)
         return data, replace(test, labels=test.labels[::-1].copy())
 
-    monkeypatch.setattr(recipe, "split", with_wrong_test_labels)
+    monkeypatch.setattr(inputs, "split", with_wrong_test_labels)
     plan = fedpac.plan("breast-cancer", **SMALL_PLAN)
     assert plan.status == "not_certified"
     assert (plan.protection, plan.training) == (small_plan.protection, small_plan.training)

@@ -108,7 +108,7 @@ class TestContract:
             norms = [float(flattened(each).norm(clip.order)) * 50 for each in alone]
             assert max(norms) == pytest.approx(clip.norm, rel=1e-4) and dp.record_epsilon == dp.epsilon
         elif dp.epsilon:
-            upload, walk = client.upload(weights, client.sample(features, labels, streams()), 0.1, streams())
+            upload, walk = client.upload(weights, client.sample(features, labels, None, streams()), 0.1, streams())
             assert float(flattened(walk.clean).norm() * upload.scale) == pytest.approx(0.5, rel=1e-4)
             assert dp.unit == "client" and dp.record_epsilon > 2 * dp.epsilon
 

@@ -11,7 +11,7 @@ from torch import nn
 
 import fedpac
 from fedpac.attacks.suite import CLOSED_FORM, GAUSSIAN_PRIOR, GAUSSIAN_PRIOR_LONG
-from fedpac.auditing.staging import Run
+from fedpac.auditing.run import Run
 from fedpac.cli import main
 from fedpac.errors import DivergedError
 from fedpac.models.factors import flattened, named
@@ -38,8 +38,11 @@ def test_local_steps_are_federated_averaging_by_torch(wine, batch):
             model = copy.deepcopy(shared)
             optimiser = torch.optim.SGD(model.parameters(), setting.learning_rate)
             for local in range(4):
-                rows = step.hand.used[0, client, local].bool() if batch else slice(None)
-                logits, labels = model(step.hand.features[0, client].T[rows]), step.hand.labels[0, client][rows]
+                rows = step.turns[0].hand.used[0, client, local].bool() if batch else slice(None)
+                logits, labels = (
+                    model(step.turns[0].hand.features[0, client].T[rows]),
+                    step.turns[0].hand.labels[0, client][rows],
+                )
                 optimiser.zero_grad()
                 (nn.functional.cross_entropy(logits, labels, reduction="sum") / (batch or 12)).backward()
                 optimiser.step()
@@ -49,16 +52,16 @@ def test_local_steps_are_federated_averaging_by_torch(wine, batch):
 
 def test_minibatches_are_poisson_and_an_empty_one_still_gets_its_noise(digits):
     rounds = rounds_of(digits, setting_for(digits, 40, NOISY, rounds=50, batch=2, model="linear", rate=0.01), trials=4)
-    sizes = torch.cat([step.hand.used.sum(3).flatten() for step in rounds])
+    sizes = torch.cat([step.turns[0].hand.used.sum(3).flatten() for step in rounds])
     assert float(sizes.mean()) == pytest.approx(2, rel=0.08) and float(sizes.var()) == pytest.approx(1.9, rel=0.2)
-    uploads = torch.cat([flattened(step.upload.values).flatten(0, 1) for step in rounds])
+    uploads = torch.cat([flattened(step.turns[0].upload.values).flatten(0, 1) for step in rounds])
     assert float(uploads[sizes == 0].std()) == pytest.approx(1 * 2 / 2, rel=0.02)
 
 
 def test_each_local_step_has_noise_of_its_own(digits):
     setting = setting_for(digits, 20, NOISY, rounds=1, steps=9, rate=0.01)
     [step] = rounds_of(digits, setting)
-    noise = flattened(step.upload.values) - flattened(step.walk.clean)
+    noise = flattened(step.turns[0].upload.values) - flattened(step.turns[0].walk.clean)
     assert (
         float(noise.std()) == pytest.approx(3 * 2 / 20, rel=0.03) == pytest.approx(setting.client.deviation, rel=0.03)
     )
@@ -143,7 +146,8 @@ def test_encrypted_training_matches_unprotected_training(tmp_path):
 def test_a_key_holder_faces_the_noise_of_all_the_other_clients(digits, clients, noises):
     setting = setting_for(digits, 20, f"{NOISY}+encrypt", rounds=4, clients=clients)
     run = Run.simulate(digits, setting, Seed(0), range(2))
-    clean = setting.client.update(run.find_path(run.hand), run.hand.features, run.hand.labels).shares.summed()
+    truth = run.everyone.truth
+    clean = setting.client.update(run.find_path.starts, truth.records, truth.labels).shares.summed()
     found = float((flattened(run.reading.centre) - flattened(clean)).var())
     assert found == pytest.approx(noises * 0.1**2, rel=0.04)
     np.testing.assert_allclose(run.reading.variance, noises * 0.1**2, rtol=1e-5)

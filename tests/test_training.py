@@ -24,7 +24,7 @@ CPU = torch.device("cpu")
 def run(bench, setting, trials):
     streams = TrialStreams(Seed(0), trials, CPU)
     hands = draw_clients(setting, bench.data.pool, streams)
-    return hands, list(checked_rounds(setting, bench.data.pool, hands, streams))
+    return hands[0], list(checked_rounds(setting, bench.data.pool, hands, streams))
 
 
 def test_an_unprotected_federation_is_gradient_descent_on_all_its_records(digits):
