@@ -15,7 +15,7 @@ def why(found: Evaluation) -> str:
     """The last precondition that fails, since those about the kind of setting come last."""
     failed = [name for name, holds in found.preconditions.items() if holds is False]
     causes = [name for name in failed if name != "agrees_with_measurement"] or failed
-    return f"Not met: {CONDITIONS.get(causes[-1], causes[-1])}." if causes else STATUSES[found.status]
+    return f"It requires that {CONDITIONS.get(causes[-1], causes[-1])}." if causes else STATUSES[found.status]
 
 
 def by_name(result: Measured, name: str) -> Evaluation | None:
