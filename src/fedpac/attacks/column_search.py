@@ -1,7 +1,7 @@
 """Search discrete columns among the values that they can take.
 
-A descent treats a 0/1 column as a small Gaussian around its mean, and so misses the rare 1 that a patient
-would most want hidden. Trying the other value outright finds it.
+A descent treats a category or a 0/1 flag as a small Gaussian around its mean, and so misses the rare value
+that a patient would most want hidden. Trying the other values outright finds it.
 """
 
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ _DOUBT = 0.02
 
 
 class _Search:
-    """Each record is searched by itself. A state is each column's level: [trial, 1, feature, record]."""
+    """Each record is searched by itself."""
 
     def __init__(self, view: View, levels: Levels, rough: Tensor) -> None:
         self._levels, self._rough = levels, rough
@@ -29,32 +29,33 @@ class _Search:
         self.log_shares = levels.log_shares[view.labels].mT  # [trial, 1, level, record]
 
     def records(self, state: Tensor) -> Tensor:
-        """The other columns stay where the descent left them."""
-        return self._levels.values[state].where(state >= 0, self._rough)
+        """The other columns stay where they were."""
+        return self._levels.mean(self._levels.certain(state), self._rough)
 
     def log_posterior(self, state: Tensor) -> Tensor:
         fit = self._remainders.fit(self._view.replay(self.records(state)).shares) * self._precision
-        prior = self.log_shares.gather(2, state.clamp_min(0)) * (state >= 0)
-        return fit.sum(1, keepdim=True) + prior.sum(2, keepdim=True)
+        return fit.sum(1, keepdim=True) + self.log_shares.gather(2, state).sum(2, keepdim=True)
 
-    def _promise(self, state: Tensor) -> Tensor:
-        """What moving to each level would gain, by the slope and the first layer's curvature."""
-        columns, records = self._levels.columns, self.records(state)
-        update = self._view.replay(records)
+    def merits(self, records: Tensor) -> tuple[Tensor, Tensor]:
+        """Each level's log posterior with the other columns held, by the slope and the first layer's curvature.
+        That curvature follows."""
+        levels, update = self._levels, self._view.replay(records)
         errors = over_steps(update.shares.errors[0], self._view.rounds)
         curvature = (dot(errors, errors) * self._precision).sum(1, keepdim=True)
-        slope = self._remainders.slope(update.shares, lambda own, cross: (self._precision, self._precision))
-        step = self._levels.values[:, None] - records[:, :, columns]
-        gain = -step * (update.pull_back(slope)[:, :, columns] + curvature * step / 2)
-        gain += self.log_shares - self.log_shares.gather(2, state[:, :, columns])
-        return gain.masked_fill_(step == 0, -torch.inf)
+        slope = update.pull_back(
+            self._remainders.slope(update.shares, lambda own, cross: (self._precision, self._precision))
+        )
+        cost = slope[:, :, levels.features] * levels.rises[:, None] + curvature * levels.squared_distances(records) / 2
+        return self.log_shares - cost, curvature
 
     def climb(self, state: Tensor) -> tuple[Tensor, Tensor]:
-        best = self.log_posterior(state)
-        moves = min(_MOST_MOVES, len(self._levels.columns) - len(self._levels.columns.unique()))
+        levels, best = self._levels, self.log_posterior(state)
+        moves = min(_MOST_MOVES, len(levels.columns) - levels.count)
         for _ in range(_SWEEPS):
-            for level in self._promise(state).topk(moves, 2).indices.split(1, 2):
-                tried = state.scatter(2, self._levels.columns[level], level)
+            merits = self.merits(self.records(state))[0]
+            promise = (merits - merits.gather(2, state[:, :, levels.columns])).scatter_(2, state, -torch.inf)
+            for level in promise.topk(moves, 2).indices.split(1, 2):
+                tried = state.scatter(2, levels.columns[level], level)
                 found = self.log_posterior(tried)
                 state, best = tried.where(found > best, state), best.maximum(found)
         return state, best
@@ -65,14 +66,19 @@ class ColumnSearch:
     descent: Descent
 
     def __call__(self, view: View) -> Tensor:
-        """Climb from the descent's nearest levels and from the class's commonest, and keep the likelier."""
+        """Climb from the descent's nearest levels and from the class's commonest. From the likelier summit,
+        hedge between the levels that the evidence cannot tell apart."""
         rough, levels = self.descent(view), view.prior.levels
         if levels is None or not rough.isfinite().all():
             return rough
-        search, width = _Search(view, levels, rough), rough.shape[2]
-        nearness = -(levels.values[:, None] - rough[:, :, levels.columns]).abs()
+        search = _Search(view, levels, rough)
         (near, near_fit), (common, common_fit) = (
-            search.climb(levels.best(merits, width)) for merits in (nearness, search.log_shares)
+            search.climb(levels.best(merits)) for merits in (-levels.squared_distances(rough), search.log_shares)
         )
-        rebuilt = search.records(near.where(near_fit >= common_fit, common))
+        state = near.where(near_fit >= common_fit, common)
+        merits, curvature = search.merits(search.records(state))
+        # The exact likelihood has refused every move, so none may outrank the summit here.
+        chances = levels.chances(merits.minimum(merits.gather(2, state[:, :, levels.columns])))
+        variances = (levels.variances * ~levels.is_discrete)[:, None]
+        rebuilt = levels.median(chances, rough, (variances / (1 + curvature * variances)).sum(2, keepdim=True))
         return rebuilt.where((near_fit + common_fit).isfinite(), torch.nan)  # So that a breakdown is reported.

@@ -14,6 +14,7 @@ from fedpac.attacks.column_search import ColumnSearch
 from fedpac.attacks.descent import Descent
 from fedpac.attacks.objectives import Whitened, cosine, early_likelihood, euclidean, exact_norm, likelihood, noise_blind
 from fedpac.attacks.prior import Prior
+from fedpac.attacks.shortlist import Shortlist
 from fedpac.attacks.view import SIGNAL_RECORDS, View
 from fedpac.errors import AttackError
 from fedpac.protections.chain import Chain
@@ -26,16 +27,20 @@ Member: TypeAlias = Callable[[View], Tensor]
 GAUSSIAN_PRIOR = "gaussian-prior"
 GAUSSIAN_PRIOR_LONG = "gaussian-prior-long"
 COLUMN_SEARCH = "column-search"
+COLUMN_SEARCH_REFINED = "column-search-refined"
+SHORTLIST = "shortlisted-records"
 CLOSED_FORM = "closed-form"
 EXACT_NORM = "exact-norm"
 NOISE_BLIND = "noise-blind"
 
 _plain = partial(Descent, steps=50, prior_weight=0.0, softness=0.0)
+_refined = Descent(likelihood, steps=30, rate=0.25, start=AuxiliaryRecords().likeliest)
 _SHARED: dict[str, Member] = {
     "auxiliary-records": AuxiliaryRecords(),
-    "likeliest-record-refined": Descent(likelihood, steps=30, rate=0.25, start=AuxiliaryRecords().likeliest),
+    "likeliest-record-refined": _refined,
     "gaussian-prior-early": Descent(early_likelihood, steps=24, rate=0.35),
     COLUMN_SEARCH: ColumnSearch(Descent(likelihood, steps=40, rate=0.35)),
+    COLUMN_SEARCH_REFINED: ColumnSearch(_refined),
     EXACT_NORM: lambda view: Descent(exact_norm, steps=150, rate=0.25, doubt=(1.0, 0.03))(view.at_face_value()),
     NOISE_BLIND: Descent(noise_blind, steps=120, doubt=(0.3, 0.001)),
     "euclidean-adam": _plain(euclidean),
@@ -57,6 +62,7 @@ SUITES: dict[Attacker, dict[str, Member]] = {
         GAUSSIAN_PRIOR: Descent(likelihood, steps=24, rate=0.35),
         GAUSSIAN_PRIOR_LONG: Descent(likelihood, steps=80, doubt=(0.5, 0.001), prior_weight=1.0),
         "smoothed-auxiliary-records": AuxiliaryRecords(smoothed=True),
+        SHORTLIST: Shortlist(),
         CLOSED_FORM: closed_form.first_layer,
         **_SHARED,
     },
@@ -64,7 +70,7 @@ SUITES: dict[Attacker, dict[str, Member]] = {
 
 CORE: dict[Attacker, tuple[str, ...]] = {
     "server": (GAUSSIAN_PRIOR, NOISE_BLIND),
-    "informed": (GAUSSIAN_PRIOR, "auxiliary-records", CLOSED_FORM, COLUMN_SEARCH, EXACT_NORM, NOISE_BLIND),
+    "informed": (GAUSSIAN_PRIOR, "auxiliary-records", SHORTLIST, CLOSED_FORM, COLUMN_SEARCH, EXACT_NORM, NOISE_BLIND),
 }
 """The members that run wherever they apply, whatever the pilot finds."""
 
@@ -77,7 +83,9 @@ FOR_CLEAN_UPLOADS: dict[Attacker, tuple[str, ...]] = {
 
 def applicable(members: Iterable[str], prior: Prior, protection: Chain) -> tuple[str, ...]:
     needs = {
-        COLUMN_SEARCH: prior.levels,
+        COLUMN_SEARCH: prior.levels and not prior.is_dense,
+        COLUMN_SEARCH_REFINED: prior.levels and prior.is_dense,
+        SHORTLIST: prior.is_large,
         EXACT_NORM: protection.find(Distort),
         NOISE_BLIND: protection.find(Own),
     }
@@ -96,11 +104,13 @@ class Suite:
     def most_replayed(self, prior: Prior) -> int:
         """The most auxiliary records that any of the members replays at once."""
         counts = [SIGNAL_RECORDS]
-        for member in (SUITES[self.attacker][name] for name in self.members):
+        for name in self.members:
+            member = SUITES[self.attacker][name]
+            member = member.descent if isinstance(member, ColumnSearch) else member
             if isinstance(member, Descent) and isinstance(member.objective, Whitened):
                 counts.append(prior.population[1].shape[2])
-            elif isinstance(member, AuxiliaryRecords) or (isinstance(member, Descent) and member.start):
-                counts += [len(candidates) for candidates in prior.records + prior.smoothed]
+            elif isinstance(member, AuxiliaryRecords | Shortlist) or (isinstance(member, Descent) and member.start):
+                counts += [len(candidates.centres) for candidates in prior.cells + prior.smoothed]
         return max(counts)
 
     def attack(self, view: View) -> list[Tensor]:

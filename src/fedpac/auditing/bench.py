@@ -20,4 +20,5 @@ class Bench:
 
     @cached_property
     def prior(self) -> Prior:
-        return Prior.fit(self.data.auxiliary, self.data.encoding.box(), self.engine.device)
+        encoding = self.data.encoding
+        return Prior.fit(self.data.auxiliary, encoding.box(), encoding.one_hot(), self.engine.device)

@@ -79,6 +79,10 @@ class Encoding(Section):
         edges = pairwise(accumulate((column.width for column in self.columns), initial=0))
         return [(column, slice(*edge)) for column, edge in zip(self.columns, edges, strict=True)]
 
+    def one_hot(self) -> list[tuple[slice, Values]]:
+        """Each category's features, and what each of them is for a record with another value."""
+        return [(span, -column.centres()) for column, span in self.spans() if isinstance(column, Category)]
+
     def layout(self) -> Layout:
         """What a reader needs to read a further file as the first was read."""
         return Layout({column.name: column.kind for column in self.columns}, self.classes, self.roles)
