@@ -6,39 +6,47 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedpac.attacks.cells import lloyd
 from fedpac.attacks.prior import Prior
+
+_LEAN = 0.1
 
 
 def _repeated(points: Tensor, count: int) -> Tensor:
     return points[np.arange(count) % len(points)]
 
 
-def _medians(records: Tensor, median: Tensor, count: int) -> Tensor:
-    return median.expand(count, -1)
+def _medians(prior: Prior, label: int, count: int) -> Tensor:
+    return prior.medians[label].expand(count, -1)
 
 
-def _records(records: Tensor, median: Tensor, count: int) -> Tensor:
-    return _repeated(records, count)
+def _records(prior: Prior, label: int, count: int) -> Tensor:
+    return _repeated(prior.records[label], count)
 
 
-def _k_means(records: Tensor, median: Tensor, count: int) -> Tensor:
+def _k_means(prior: Prior, label: int, count: int) -> Tensor:
     """Lloyd's iteration from the first records, which the split has put in random order."""
     if count == 1:
-        return median[None]
-    centres = records[:count]
-    for _ in range(10):
-        nearest = torch.cdist(records, centres).argmin(1)
-        members = torch.nn.functional.one_hot(nearest, len(centres)).T.to(records.dtype)
-        sizes = members.sum(1, keepdim=True)
-        centres = torch.where(sizes > 0, members @ records / sizes.clamp_min(1), centres)
-    return _repeated(centres, count)
+        return _medians(prior, label, count)
+    records = prior.records[label]
+    return _repeated(lloyd(records, records[:count], 10)[0], count)
+
+
+def _cells(prior: Prior, label: int, count: int) -> Tensor:
+    """Each cell's centre as often as its size says. A match is never exact, so each leans towards the median."""
+    cells = prior.cells[label]
+    if not cells.is_summary:
+        return _records(prior, label, count)
+    marks = (torch.arange(count, device=cells.sizes.device) + 0.5) * (len(cells.records) / count)
+    return cells.centres[torch.searchsorted(cells.sizes.cumsum(0), marks)].lerp(prior.medians[label], _LEAN)
 
 
 CLASS_MEDIANS = "class medians"
-KINDS: dict[str, Callable[[Tensor, Tensor, int], Tensor]] = {
+KINDS: dict[str, Callable[[Prior, int, int], Tensor]] = {
     CLASS_MEDIANS: _medians,
     "k-means": _k_means,
     "auxiliary records": _records,
+    "cells": _cells,
 }
 
 
@@ -50,8 +58,7 @@ class BlindGuess:
 
     def _for_class(self, label: int, count: int) -> Tensor:
         if (label, count) not in self._known:
-            guess = KINDS[self.kind](self._prior.records[label], self._prior.medians[label], count)
-            self._known[label, count] = guess
+            self._known[label, count] = KINDS[self.kind](self._prior, label, count)
         return self._known[label, count]
 
     def __call__(self, labels: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Records as small pictures: an image as itself, and a table's row as one bar per column."""
+"""Records beside their reconstructions: an image as itself, and a table's row as a few of its values."""
 
 import base64
 import struct
@@ -8,20 +8,34 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from fedpac.data.column_encoding import Category, Column
 from fedpac.data.encoding import Encoding
 from fedpac.examples import Examples, Pictures
 from fedpac.sections import Attacker
 
-SHOWN_COLUMNS = 40
+SHOWN_COLUMNS = 5
 TALLEST_BAR = 3.0  # Deviations.
-_SHOWN_ROWS = 5
+_SHOWN_ROWS = 3
+_GREY, _COLOUR = 0, 2  # PNG's colour types.
 
 
 @dataclass(frozen=True)
 class Row:
     title: str
     closer: float | None  # Than the blind guess, as a share of its error on the records shown.
-    drawings: list[str]  # One data URI or one SVG path per record.
+    drawings: list[str]  # One data URI per image.
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str
+    is_found: bool  # By the attack, and not by the blind guess.
+
+
+@dataclass(frozen=True)
+class Line:
+    column: str
+    cells: list[Cell]  # One per row of the gallery.
 
 
 @dataclass(frozen=True)
@@ -29,26 +43,40 @@ class Gallery:
     attacker: Attacker
     labels: tuple[str, ...]
     rows: list[Row]
+    records: list[list[Line]]  # Of a table. Empty for images.
 
 
 def _png(pixels: NDArray[np.float64]) -> str:
     def chunk(kind: bytes, body: bytes) -> bytes:
         return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
 
-    grey = np.round(255 * pixels.clip(0, 1)).astype(np.uint8)
-    header = struct.pack(">IIBBBBB", grey.shape[1], grey.shape[0], 8, 0, 0, 0, 0)
-    lines = zlib.compress(np.pad(grey, ((0, 0), (1, 0))).tobytes())  # Each line starts with "no filter".
+    levels = np.round(255 * pixels.clip(0, 1)).astype(np.uint8)
+    header = struct.pack(
+        ">IIBBBBB", levels.shape[1], levels.shape[0], 8, _COLOUR if levels.ndim == 3 else _GREY, 0, 0, 0
+    )
+    # Each line starts with "no filter".
+    lines = zlib.compress(np.pad(levels.reshape(len(levels), -1), ((0, 0), (1, 0))).tobytes())
     content = b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", lines) + chunk(b"IEND", b"")
     return "data:image/png;base64," + base64.b64encode(content).decode()
 
 
-def _bars(row: NDArray[np.float32]) -> str:
-    """A path in a box 100 wide and 60 high, with the mean along its middle."""
-    heights = 30 * row[:SHOWN_COLUMNS].clip(-TALLEST_BAR, TALLEST_BAR) / TALLEST_BAR
-    step = 100 / len(heights)
-    return "".join(
-        f"M{step * (index + 0.1):.1f} 30v{-height:.1f}h{0.8 * step:.1f}V30z" for index, height in enumerate(heights)
-    )
+def _line(column: Column, features: Pictures) -> Line:
+    """From one record's features in this column, as [original, blind guess and each reconstruction; feature]."""
+    texts = [column.text(value) for value in column.decode(features).tolist()]
+    errors = np.linalg.norm(features - features[0], axis=1)
+    if isinstance(column, Category):
+        is_found = [text == texts[0] != texts[1] for text in texts]
+    else:
+        is_found = (errors < errors[1] / 2).tolist()
+    return Line(column.name, [Cell(text, index > 1 and is_found[index]) for index, text in enumerate(texts)])
+
+
+def _lines(encoding: Encoding, versions: Pictures) -> list[Line]:
+    """The columns that set a record apart from the blind guess. How well they were rebuilt has no say."""
+    spans = [(column, span) for column, span in encoding.spans() if column.is_used]
+    apart = np.array([np.linalg.norm((versions[0] - versions[1])[span]) for _, span in spans])
+    telling = np.sort(np.argsort(-apart, kind="stable")[:SHOWN_COLUMNS])
+    return [_line(spans[index][0], versions[:, spans[index][1]]) for index in telling]
 
 
 def gallery(examples: Examples, encoding: Encoding) -> Gallery:
@@ -58,16 +86,18 @@ def gallery(examples: Examples, encoding: Encoding) -> Gallery:
     )
 
     def draw(records: Pictures) -> list[str]:
-        if encoding.image:
-            return [_png(pixels.reshape(encoding.image.shape)) for pixels in encoding.decode(records[shown])]
-        return [_bars(row) for row in records[shown]]
+        image = encoding.image
+        return [_png(pixels.reshape(image.shape)) for pixels in encoding.decode(records[shown])] if image else []
 
     def error(records: Pictures) -> float:
         return float(np.linalg.norm((records - examples.originals)[shown], axis=1).sum())
 
     rows = [Row("Original records", None, draw(examples.originals)), Row("Blind guess", None, draw(examples.blind))]
+    versions = [examples.originals, examples.blind]
     for title, records in (("without", examples.unprotected), ("with", examples.protected)):
         if records is not None:
             closer = max(0.0, 1 - error(records) / error(examples.blind)) if error(examples.blind) else 0.0
             rows.append(Row(f"Rebuilt {title} protection", closer, draw(records)))
-    return Gallery(examples.attacker, tuple(examples.labels[index] for index in shown), rows)
+            versions.append(records)
+    tables = [] if encoding.image else [_lines(encoding, each) for each in np.stack(versions, 1)[shown]]
+    return Gallery(examples.attacker, tuple(examples.labels[index] for index in shown), rows, tables)
