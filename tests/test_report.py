@@ -54,8 +54,8 @@ def test_the_report_opens_with_the_verdict_and_needs_no_network(small_plan):
 
 def test_a_users_records_appear_only_when_asked_for_and_never_in_the_json():
     hidden, shown = audit_of(blobs()), audit_of(blobs(), show_records=True)
-    assert "svg" not in Page(hidden.to_html()).tags and "--show-records" in hidden.to_html()
-    assert "svg" in Page(shown.to_html()).tags
+    assert "Original records" not in hidden.to_html() and "--show-records" in hidden.to_html()
+    assert "Original records" in shown.to_html()
     assert hidden.model_dump(exclude={"cost"}) == shown.model_dump(exclude={"cost"})
     stored = np.array([float(number) for number in re.findall(r"-?\d+\.\d+", shown.to_json())])
     assert not np.isclose(stored[:, None], blobs()[0].ravel(), rtol=1e-7, atol=0).any()

@@ -9,6 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+_LEAST_CHANCE = 1e-4
+
 Group: TypeAlias = tuple[slice, NDArray[np.float64]]
 """A column's features, and their bases. In each record one of them lies 1 over its base, and the rest on theirs."""
 
@@ -43,3 +45,14 @@ class Categories:
             if kept.equal(active):
                 return records.index_copy_(2, self.features, (chances * active).add_(self.bases))
             active = kept
+
+    def posterior(self, before: Tensor, linear: Tensor, curvature: Tensor) -> Tensor:
+        """Each value's chance [trial, view, member, record], where it was that of the mixtures `before`
+        [trial, view, feature, record], after a log-likelihood of linear·x − curvature·‖x‖²/2."""
+        prior = (before[:, :, self.features] - self.bases).clamp_min(_LEAST_CHANCE)
+        gains = linear[:, :, self.features] - curvature * self.bases
+        groups = self.membership.argmax(0)[:, None].expand_as(gains)
+        tops = gains.new_zeros(*gains.shape[:2], len(self.membership), gains.shape[3])
+        tops.scatter_reduce_(2, groups, gains, "amax", include_self=False)
+        weights = prior * (gains - tops.gather(2, groups)).exp()
+        return weights / (self.membership.T @ (self.membership @ weights))

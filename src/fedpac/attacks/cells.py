@@ -10,6 +10,8 @@ from fedpac.seeds import Seed
 MOST_CELLS = 256
 _MOST_RECORDS = 4096
 _ITERATIONS = 5
+_NEIGHBOURS = 24
+_LEAN = 0.15
 
 
 def lloyd(records: Tensor, centres: Tensor, iterations: int) -> tuple[Tensor, Tensor]:
@@ -41,7 +43,8 @@ class Cells:
     centres: Tensor  # [cell, feature]
     sizes: Tensor  # [cell]
     scatter: Tensor  # [cell]: the mean squared distance of its records from its centre
-    variances: Tensor  # [feature]: within a cell
+    nearby_means: Tensor  # [cell, feature]: of the records nearest to its centre, leaning towards the class's
+    nearby_variances: Tensor  # [cell, feature]: of those records, around its centre
 
     @classmethod
     def fit(cls, records: Tensor, device: torch.device) -> "Cells":
@@ -54,12 +57,18 @@ class Cells:
             centres = centres[kept]
         sizes, squared = homes.bincount().float(), (records - centres[homes]).square()
         scatter = torch.zeros_like(sizes).index_add_(0, homes, squared.sum(1)) / sizes
-        return cls(*(each.to(device) for each in (records, homes, centres, sizes, scatter, squared.mean(0))))
+        nearest = torch.cdist(centres, records).topk(min(_NEIGHBOURS, len(records)), largest=False).indices
+        around = centres.new_zeros(len(centres), len(records)).scatter_(1, nearest, 1 / nearest.shape[1])
+        means = around @ records
+        variances = (around @ records.square() - means.square()).clamp_min(0) + (means - centres).square()
+        parts = (records, homes, centres, sizes, scatter, means.lerp(records.mean(0), _LEAN), variances)
+        return cls(*(each.to(device) for each in parts))
 
     @property
     def unexplained(self) -> float:
         """The share of the records' variance that lies within the cells."""
-        return float(self.variances.sum() / self.records.var(0, correction=0).sum().clamp_min(1e-12))
+        within = self.scatter @ self.sizes / len(self.records)
+        return float(within / self.records.var(0, correction=0).sum().clamp_min(1e-12))
 
     @property
     def is_summary(self) -> bool:

@@ -25,6 +25,7 @@ class Levels:
     A state is each column's level, as [trial, 1, column, record].
     """
 
+    count: int  # Of columns.
     columns: Tensor  # [level]
     features: Tensor  # [level]
     rises: Tensor  # [level]
@@ -32,7 +33,6 @@ class Levels:
     is_discrete: Tensor  # [feature]
     variances: Tensor  # [feature]
     log_shares: Tensor  # [class, level]: how common the value is in its column
-    count: int  # Of columns.
 
     @classmethod
     def fit(cls, auxiliary: Records, groups: Sequence[Group], device: torch.device) -> "Levels | None":
@@ -59,7 +59,7 @@ class Levels:
         columns = np.repeat(np.arange(len(found)), [len(each) for each in rises])
         arrays = (columns, np.concatenate(features), np.concatenate(rises), bases, is_discrete, variances)
         tensors = [torch.from_numpy(each).to(device) for each in (*arrays, np.array(log_shares))]
-        return cls(*tensors, count=len(found))
+        return cls(len(found), *tensors)
 
     def _by_column(self, values: Tensor, how: str) -> Tensor:
         """Reduce [trial, 1, level, record] to [trial, 1, column, record]."""

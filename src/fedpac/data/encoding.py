@@ -49,7 +49,7 @@ class Image(Section):
         return cls(shape=shape, means=tuple(pixels.mean(0).tolist()), scale=scale or 1.0)
 
     def encode(self, pixels: Values) -> Values:
-        return (pixels - np.array(self.means)) / self.scale
+        return np.asarray((pixels - np.array(self.means)) / self.scale)
 
 
 class Encoding(Section):
@@ -107,7 +107,7 @@ class Encoding(Section):
     def decode(self, features: NDArray[np.float32]) -> Values:
         """Pixels, or values [record, column] in the user's units, which each column's `text` puts in words."""
         if self.image:
-            return features.astype(np.float64) * self.image.scale + np.array(self.image.means)
+            return np.asarray(features.astype(np.float64) * self.image.scale + np.array(self.image.means))
         return np.stack([column.decode(features[:, span]) for column, span in self.spans()], 1)
 
     def box(self) -> NDArray[np.float32] | None:
