@@ -106,6 +106,7 @@ class Job:
             utility_loss=findings.utility_loss,
             caps=caps,
             sites=findings.sites(inputs.site_names, caps),
+            leakage_by_column=study.columns,
             disclosure=study.disclosure,
             paper=study.paper,
             constants=study.constants,

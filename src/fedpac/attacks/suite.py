@@ -9,11 +9,11 @@ from torch import Tensor
 
 from fedpac.attacks import closed_form
 from fedpac.attacks.auxiliary import AuxiliaryRecords
-from fedpac.attacks.blind import BlindGuess
 from fedpac.attacks.column_search import ColumnSearch
 from fedpac.attacks.descent import Descent
 from fedpac.attacks.objectives import Whitened, cosine, early_likelihood, euclidean, exact_norm, likelihood, noise_blind
 from fedpac.attacks.prior import Prior
+from fedpac.attacks.shortlist import Shortlist
 from fedpac.attacks.view import SIGNAL_RECORDS, View
 from fedpac.errors import AttackError
 from fedpac.protections.distort import Distort
@@ -26,6 +26,8 @@ Member: TypeAlias = Callable[[View], Tensor]
 GAUSSIAN_PRIOR = "gaussian-prior"
 GAUSSIAN_PRIOR_LONG = "gaussian-prior-long"
 COLUMN_SEARCH = "column-search"
+COLUMN_SEARCH_REFINED = "column-search-refined"
+SHORTLIST = "shortlisted-records"
 CLOSED_FORM = "closed-form"
 EXACT_NORM = "exact-norm"
 NOISE_BLIND = "noise-blind"
@@ -33,11 +35,13 @@ ROWS_APART = "rows-apart"
 ROWS_ALIKE = "rows-alike"
 
 _plain = partial(Descent, steps=50, prior_weight=0.0, softness=0.0)
+_refined = Descent(likelihood, steps=30, rate=0.25, start=AuxiliaryRecords().likeliest)
 _SHARED: dict[str, Member] = {
     "auxiliary-records": AuxiliaryRecords(),
-    "likeliest-record-refined": Descent(likelihood, steps=30, rate=0.25, start=AuxiliaryRecords().likeliest),
+    "likeliest-record-refined": _refined,
     "gaussian-prior-early": Descent(early_likelihood, steps=24, rate=0.35),
     COLUMN_SEARCH: ColumnSearch(Descent(likelihood, steps=40, rate=0.35)),
+    COLUMN_SEARCH_REFINED: ColumnSearch(_refined),
     EXACT_NORM: lambda view: Descent(exact_norm, steps=150, rate=0.25, doubt=(1.0, 0.03))(view.at_face_value()),
     NOISE_BLIND: Descent(noise_blind, steps=120, doubt=(0.3, 0.001)),
     ROWS_APART: Descent(likelihood, steps=60, doubt=(0.3, 0.001)),
@@ -61,6 +65,7 @@ SUITES: dict[Attacker, dict[str, Member]] = {
         GAUSSIAN_PRIOR: Descent(likelihood, steps=24, rate=0.35),
         GAUSSIAN_PRIOR_LONG: Descent(likelihood, steps=80, doubt=(0.5, 0.001), prior_weight=1.0),
         "smoothed-auxiliary-records": AuxiliaryRecords(smoothed=True),
+        SHORTLIST: Shortlist(),
         CLOSED_FORM: closed_form.first_layer,
         **_SHARED,
     },
@@ -68,7 +73,16 @@ SUITES: dict[Attacker, dict[str, Member]] = {
 
 CORE: dict[Attacker, tuple[str, ...]] = {
     "server": (GAUSSIAN_PRIOR, NOISE_BLIND, ROWS_ALIKE),
-    "informed": (GAUSSIAN_PRIOR, "auxiliary-records", CLOSED_FORM, COLUMN_SEARCH, EXACT_NORM, NOISE_BLIND, ROWS_ALIKE),
+    "informed": (
+        GAUSSIAN_PRIOR,
+        "auxiliary-records",
+        SHORTLIST,
+        CLOSED_FORM,
+        COLUMN_SEARCH,
+        EXACT_NORM,
+        NOISE_BLIND,
+        ROWS_ALIKE,
+    ),
 }
 """The members that run wherever they apply, whatever the pilot finds."""
 
@@ -82,7 +96,9 @@ def for_clean_uploads(attacker: Attacker, client: Client) -> tuple[str, ...]:
 
 def applicable(members: Iterable[str], prior: Prior, client: Client) -> tuple[str, ...]:
     needs = {
-        COLUMN_SEARCH: prior.levels,
+        COLUMN_SEARCH: prior.levels and not prior.is_dense,
+        COLUMN_SEARCH_REFINED: prior.levels and prior.is_dense,
+        SHORTLIST: prior.is_large,
         EXACT_NORM: client.protection.find(Distort),
         NOISE_BLIND: client.protection.find(Own),
         **dict.fromkeys((ROWS_APART, ROWS_ALIKE), client.schedule.rows > 1),
@@ -96,17 +112,19 @@ class Suite:
 
     attacker: Attacker
     members: tuple[str, ...]
-    blind: BlindGuess
+    blind: str  # One of `blind.KINDS`.
     classes: tuple[int, ...] = ()  # Those that the informed attacker goes after. Empty for all.
 
     def most_replayed(self, prior: Prior) -> int:
         """The most auxiliary records that any of the members replays at once."""
         counts = [SIGNAL_RECORDS]
-        for member in (SUITES[self.attacker][name] for name in self.members):
+        for name in self.members:
+            member = SUITES[self.attacker][name]
+            member = member.descent if isinstance(member, ColumnSearch) else member
             if isinstance(member, Descent) and isinstance(member.objective, Whitened):
                 counts.append(prior.population[1].shape[2])
-            elif isinstance(member, AuxiliaryRecords) or (isinstance(member, Descent) and member.start):
-                counts += [len(candidates) for candidates in prior.records + prior.smoothed]
+            elif isinstance(member, AuxiliaryRecords | Shortlist) or (isinstance(member, Descent) and member.start):
+                counts += [len(candidates.centres) for candidates in prior.cells + prior.smoothed]
         return max(counts)
 
     def attack(self, view: View) -> list[Tensor]:

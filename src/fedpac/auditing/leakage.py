@@ -90,7 +90,7 @@ def _summary(sites: Sequence[Evidence]) -> ServerLeakage | InformedLeakage:
         "trials": len(worst.trials),
         "exposed": max(each.trials.exposed_share() for each in sites),
         "members": worst.suite.members,
-        "blind_guess": worst.suite.blind.kind,
+        "blind_guess": worst.suite.blind,
     }
     if worst.suite.attacker == "server":
         return ServerLeakage.model_validate(shared | {"floor": max(each.trials.floor.mean() for each in sites)})

@@ -99,10 +99,10 @@ class Run:
         by_round = None if used is None else used[:, :, 0].unflatten(1, (self.setting.rounds, -1))
         return Hand(records, self.everyone.truth.labels, by_round)
 
-    def server_view(self, blind: BlindGuess) -> View:
+    def server_view(self, blind: str) -> View:
         """The server is granted which step used which record, although a real one would have to guess that."""
-        client, prior, reading = self.client, self.bench.prior, self.reading
-        guess = blind_guess(blind, self.everyone.truth)
+        client, prior, reading = self.client, self.bench.prior_at(self.setting.target), self.reading
+        guess = blind_guess(self.bench.blind_at(self.setting.target, blind), self.everyone.truth)
         weights = self.find_path(self.hand(guess))
         return View(
             client=client,
@@ -147,7 +147,8 @@ class Run:
         With local steps, the gradients are taken along the path of the true records. A real attacker, who knows
         all but one of them, would have to close in on that path as it closes in on the record.
         """
-        client, prior, reading, rounds = self.client, self.bench.prior, self.reading, self.setting.rounds
+        client, reading, rounds = self.client, self.reading, self.setting.rounds
+        prior = self.bench.prior_at(self.setting.target)
         truth, labels, rows = self.everyone.truth, people.truth.labels, client.schedule.rows
         weights = self.find_path(self.hand(truth.records))
         everyone = client.update(weights, truth.records, truth.labels, self.everyone.used).shares.summed(rounds)

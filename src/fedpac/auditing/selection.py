@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 
 from fedpac.attacks import blind
-from fedpac.attacks.blind import BlindGuess
 from fedpac.attacks.suite import CORE, SUITES, Suite, applicable
 from fedpac.auditing.bench import Bench
 from fedpac.auditing.run import People, blind_guess, classes_of, is_factored
@@ -30,21 +29,21 @@ def pilot_trials(attacker: Attacker, setting: Setting, usual: int) -> int:
     return usual * min(max(round(plenty / setting.attacked.samples), 1), 4)
 
 
-def _best_blind_guess(bench: Bench, setting: Setting, seed: Seed) -> BlindGuess:
+def _best_blind_guess(bench: Bench, setting: Setting, seed: Seed) -> str:
     pool, device = bench.data.pool, bench.engine.device
     streams = TrialStreams(seed, range(min(200, 1 + _BLIND_RECORDS // setting.attacked.samples)), device)
     numbers = draw_clients(setting, pool, streams)[0][:, 0]
     truth = People.at(pool, numbers, None, classes_of(pool, numbers).argsort(stable=True)).truth
-    guesses = [BlindGuess(bench.prior, kind) for kind in blind.KINDS]
+    guesses = [bench.blind_at(setting.target, kind) for kind in blind.KINDS]
     errors = bench.engine.map(lambda each: truth.error(blind_guess(each, truth)).mean(), guesses)
-    return guesses[int(np.argmin(list(errors)))]
+    return guesses[int(np.argmin(list(errors)))].kind
 
 
 def core_suite(bench: Bench, setting: Setting, attacker: Attacker, seed: Seed) -> Suite:
     """The members that always run. A single record's blind guess is its class's median."""
     members = applicable(CORE[attacker], bench.prior, setting.client)
     if attacker == "informed":
-        return Suite(attacker, members, BlindGuess(bench.prior, blind.CLASS_MEDIANS))
+        return Suite(attacker, members, blind.CLASS_MEDIANS)
     return Suite(attacker, members, _best_blind_guess(bench, setting, seed.child("blind")))
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from fedpac.attacks.suite import GAUSSIAN_PRIOR, GAUSSIAN_PRIOR_LONG, Suite
 from fedpac.auditing.bench import Bench
+from fedpac.auditing.columns import measure_columns
 from fedpac.auditing.constants import diameter, estimate_constants, least_blind_distance
 from fedpac.auditing.disclosure import measure_disclosure
 from fedpac.auditing.distortion import Distortion, measure_distortion
@@ -17,6 +18,7 @@ from fedpac.data.split import Records
 from fedpac.examples import Examples
 from fedpac.protections.gaussian import Gaussian
 from fedpac.sections import Caps
+from fedpac.sections.columns import ColumnLeakage
 from fedpac.sections.paper import Constants, Disclosure, Paper
 from fedpac.sections.phase_two import PhaseTwo
 from fedpac.seeds import Seed
@@ -31,6 +33,7 @@ _USUAL_TARGET = 0.1  # The ε of Theorem 4.2, where there is no reference to tak
 @dataclass(frozen=True, eq=False)
 class Study:
     disclosure: Disclosure
+    columns: tuple[ColumnLeakage, ...]
     paper: Paper
     constants: Constants
     theorems: tuple[Evaluation, ...]
@@ -51,6 +54,22 @@ def _strongest_server(bench: Bench, findings: Findings, seed: Seed) -> Suite:
             best = int(each.trials.member_scores.mean((0, 2)).argmax())
             return replace(each.suite, members=each.suite.members[best : best + 1])
     return usual_server(bench, findings.worst_site, seed)
+
+
+def _worst_disclosure(bench: Bench, findings: Findings, seed: Seed) -> Disclosure:
+    """Each figure at the site where it is furthest from chance."""
+    sites = dict.fromkeys(each.setting for each in findings.evidence) or [findings.setting]
+    found = [measure_disclosure(bench, site, seed) for site in sites]
+    labels = max(found, key=lambda each: each.label_accuracy - each.label_baseline)
+    return labels.model_copy(update={"membership_advantage": max(each.membership_advantage for each in found)})
+
+
+def _worst_columns(bench: Bench, findings: Findings, seed: Seed) -> tuple[ColumnLeakage, ...]:
+    """For the informed attacker where it took part, at the site where it gets most."""
+    if not findings.evidence:
+        return ()
+    worst = max(findings.evidence, key=lambda each: (each.suite.attacker == "informed", each.mean))
+    return measure_columns(bench, worst.setting, worst.suite, seed)
 
 
 def _closeness(distance: float | None, span: float) -> float | None:
@@ -134,7 +153,8 @@ def study_setting(
     trajectory = follow_attack(bench, setting, server, seed.child("paper"), trials)
     distortion = measure_distortion(bench, setting, test, seed.child("paper"), trials)
     study = Study(
-        disclosure=measure_disclosure(bench, setting, seed.child("disclosure")),
+        disclosure=_worst_disclosure(bench, findings, seed.child("disclosure")),
+        columns=_worst_columns(bench, findings, seed.child("columns")),
         paper=paper_measures(bench, setting, distortion, trajectory),
         constants=estimate_constants(bench, setting, trajectory, seed.child("paper")),
         theorems=(),

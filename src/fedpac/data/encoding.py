@@ -49,7 +49,7 @@ class Image(Section):
         return cls(shape=shape, means=tuple(pixels.mean(0).tolist()), scale=scale or 1.0)
 
     def encode(self, pixels: Values) -> Values:
-        return (pixels - np.array(self.means)) / self.scale
+        return np.asarray((pixels - np.array(self.means)) / self.scale)
 
 
 class Encoding(Section):
@@ -79,6 +79,10 @@ class Encoding(Section):
         edges = pairwise(accumulate((column.width for column in self.columns), initial=0))
         return [(column, slice(*edge)) for column, edge in zip(self.columns, edges, strict=True)]
 
+    def one_hot(self) -> list[tuple[slice, Values]]:
+        """Each category's features, and what each of them is for a record with another value."""
+        return [(span, -column.centres()) for column, span in self.spans() if isinstance(column, Category)]
+
     def layout(self) -> Layout:
         """What a reader needs to read a further file as the first was read."""
         return Layout({column.name: column.kind for column in self.columns}, self.classes, self.roles)
@@ -103,7 +107,7 @@ class Encoding(Section):
     def decode(self, features: NDArray[np.float32]) -> Values:
         """Pixels, or values [record, column] in the user's units, which each column's `text` puts in words."""
         if self.image:
-            return features.astype(np.float64) * self.image.scale + np.array(self.image.means)
+            return np.asarray(features.astype(np.float64) * self.image.scale + np.array(self.image.means))
         return np.stack([column.decode(features[:, span]) for column, span in self.spans()], 1)
 
     def box(self) -> NDArray[np.float32] | None:

@@ -63,8 +63,7 @@ def _reachable_caps(
     offered: list[float] = []
     for point in sorted(points, key=lambda point: -point.strength):
         tried = with_strength(setting.with_client(samples=most), point.strength)
-        allowed = point.strength <= strength_of(setting) and goal.meets_epsilon(tried)
-        if not allowed or point.samples != most or point.leakage is None or len(offered) == 2:
+        if point.samples != most or point.leakage is None or len(offered) == 2 or not goal.meets_epsilon(tried):
             continue
         loss = retest(tried)
         utility = _HEADROOM * max(loss.upper, point.utility_upper)

@@ -27,6 +27,7 @@ from fedpac.sections import (
     Training,
     UtilityLoss,
 )
+from fedpac.sections.columns import ColumnLeakage
 from fedpac.sections.paper import Constants, Disclosure, Paper
 from fedpac.sections.phase_two import PhaseTwo
 from fedpac.sections.search import Candidate, EncryptionOutlook, FamilyResult, MapPoint, PlanStatus
@@ -99,6 +100,7 @@ class Measured(Result):
     caps: Caps | None
     leakage: Leakage
     utility_loss: UtilityLoss | None
+    leakage_by_column: tuple[ColumnLeakage, ...]
     disclosure: Disclosure
     sites: tuple[Site, ...]
     constants: Constants
