@@ -113,6 +113,19 @@ def test_a_plan_gives_each_site_its_count_its_bound_and_its_utility():
         fedpac.audit(hospitals().query("hospital == 'big'"), plan=plan)
 
 
+def test_what_all_of_a_site_share_is_known_beforehand_and_is_not_leakage(engine):
+    frame = hospitals()
+    frame.loc[frame.hospital == "../x", "d"] += 6
+    bench = Bench(engine, split(fedpac.load(frame, site="hospital"), 0)[0], "error", 0.05)
+    site, column = bench.data.site_names.index("../x"), bench.data.encoding.spans()[3][1].start
+    own = bench.data.pool.features[bench.data.pool.sites == site]
+    medians = bench.prior_at(site).medians[:, column], bench.prior.medians[:, column]
+    assert (medians[0] - own[:, column].mean()).abs().max() < 0.2 < 1 < (medians[1] - own[:, column].mean()).abs().min()
+    assert sum(map(len, bench.prior_at(site).records)) == len(bench.data.auxiliary)
+    setting = setting_for(bench, 100, "gaussian:clip=1,multiplier=3", model="linear", rounds=4).each_target()[site]
+    assert trials_of(bench, setting, "server").means() < 0.12
+
+
 def test_minibatches_cost_the_smallest_site_the_most_epsilon(sites):
     setting = setting_for(sites, 300, NOISY, batch=10)
     assert setting.privacy(1e-5).epsilon == setting.client.protection.epsilon(
