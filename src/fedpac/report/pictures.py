@@ -14,7 +14,6 @@ from fedpac.examples import Examples, Pictures
 from fedpac.sections import Attacker
 
 SHOWN_COLUMNS = 5
-TALLEST_BAR = 3.0  # Deviations.
 _SHOWN_ROWS = 3
 _GREY, _COLOUR = 0, 2  # PNG's colour types.
 
