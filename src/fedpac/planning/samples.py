@@ -17,6 +17,8 @@ from fedpac.training.setting import Setting
 from fedpac.training.tuning import TUNING_RUNS, tune_learning_rate
 
 ROUGH_RUNS = 12
+_REACH, _SMALL_COUNT = 3, 100
+_TUNING_RECORDS = 900
 _COUNT_STEP = 1.07
 _SHARED_SPREAD = 0.75  # About this much of a paired difference's spread is common to all runs.
 # The auxiliary and the test part disagree by luck. These are the forecasts, in standard errors of that
@@ -62,9 +64,15 @@ class Forecaster:
     def most_samples(self, setting: Setting) -> int:
         return max(setting.site_sizes, default=len(self._bench.data.pool.rows) // setting.clients)
 
+    def _furthest(self, setting: Setting) -> int:
+        return min(self.most_samples(setting), _REACH * max(setting.client.samples, _SMALL_COUNT))
+
     def _smallest(self, setting: Setting, offset: float, runs: int | None = None) -> Setting:
-        """The fewest records whose forecast is at most `offset` standard errors over the cap, or else all."""
-        most = self.most_samples(setting)
+        """The fewest records whose forecast is at most `offset` standard errors over the cap, or else the most tried.
+
+        It does not look far above the setting's own count, where the learning rate would no longer suit.
+        """
+        most = self._furthest(setting)
         steps = range(math.ceil(math.log(most) / math.log(_COUNT_STEP)))
         least = setting.client.schedule.batch_size or 1
         counts = sorted({min(max(round(two_digits(_COUNT_STEP**step)), least), most) for step in steps} - {most})
@@ -80,7 +88,12 @@ class Forecaster:
 
     def rough_count(self, setting: Setting) -> Setting:
         """About the m that this protection needs, with a rate that suits it."""
-        return self.tuned(self._smallest(self.tuned(setting), 0.0, ROUGH_RUNS), 4 * TUNING_RUNS)
+        while True:
+            furthest, setting = self._furthest(setting), self._smallest(self.tuned(setting), 0.0, ROUGH_RUNS)
+            if setting.client.samples < furthest or furthest == self.most_samples(setting):
+                break
+        # Runs on many records differ less, and cost more.
+        return self.tuned(setting, TUNING_RUNS * min(max(round(_TUNING_RECORDS / setting.client.samples), 1), 4))
 
     def ladder(self, setting: Setting) -> list[Setting]:
         """The candidates, safest first. They lie close together, and share one learning rate."""
