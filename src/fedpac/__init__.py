@@ -8,6 +8,7 @@ from fedpac.errors import FedPACError, InputError
 if TYPE_CHECKING:
     from fedpac import stats, theory
     from fedpac.api.audit import audit
+    from fedpac.api.inspect import Inspection, inspect
     from fedpac.api.plan import plan
     from fedpac.api.train import train
     from fedpac.data.dataset import Dataset
@@ -21,11 +22,13 @@ __all__ = [
     "Dataset",
     "FedPACError",
     "InputError",
+    "Inspection",
     "Likelihood",
     "Plan",
     "Protection",
     "TrainingRun",
     "audit",
+    "inspect",
     "load",
     "plan",
     "stats",
@@ -38,6 +41,8 @@ _HOMES = {
     "audit": "api.audit",
     "plan": "api.plan",
     "train": "api.train",
+    "inspect": "api.inspect",
+    "Inspection": "api.inspect",
     "load": "data.loading",
     "Dataset": "data.dataset",
     "Likelihood": "protections.own",

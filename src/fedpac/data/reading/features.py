@@ -68,9 +68,7 @@ def _is_measured(part: Part) -> bool:
 def _account_for_strays(part: Part, values: NDArray[np.float64], kind: Kind, forced: bool, log: Log) -> None:
     file = part.origin.table.name
     if marked := part.values.null_count - part.cells.null_count:
-        log.guess(
-            f"In {file!r}, {counted(marked, 'cell')} of column {part.name!r} said in words or dashes that there is no value."
-        )
+        log.guess(f"In {file!r}, words or dashes in {counted(marked, 'cell')} of column {part.name!r} meant missing.")
     strays = part.present & np.isnan(values)
     if not strays.any():
         return

@@ -57,10 +57,10 @@ def _names(name: str, unit: str, start: Start, sample: list[Row], log: Log) -> l
     names[0] = names[0].removeprefix("# ") if not names[0].startswith("# of") else names[0]
     records = [row.cells for row in sample[start.first :] if len(row.cells) == start.width]
     reach = max(map(_reach, records), default=0)
-    if len(names) + 1 == reach == start.width and len({cells[0] for cells in records}) == len(records) > 1:
-        if all(cells[0].isdecimal() or not is_value(cells[0]) for cells in records):
-            log.notice(f"The header of {name!r} is one name short, so its first column was taken for row names.")
-            return ["row name", *names]
+    firsts = {cells[0] for cells in records if cells[0].isdecimal() or not is_value(cells[0])}
+    if len(names) + 1 == reach == start.width and len(firsts) == len(records) > 1:
+        log.notice(f"The header of {name!r} is one name short, so its first column was taken for row names.")
+        return ["row name", *names]
     if len(names) < reach or _reach(names) > start.width:
         raise InputError(
             f"{name!r}, {unit} {start.header.line} names {counted(_reach(names), 'column')}, but the records have "

@@ -99,6 +99,11 @@ class _Body:
             return True if len(values) > 3 and values[0] in ("0", "1") else None
         return None if apart and not again and not values else False
 
+    def may_be_caption(self, row: Row) -> bool:
+        """As in "Exported on, 2024-01-31", which fills most of a narrow table."""
+        cells = [cell for cell in row.cells if cell]
+        return bool(self.valued) and len(cells) <= 3 and _is_word(cells[0]) and not self.echoes(row)[0]
+
     def is_remark(self, row: Row) -> bool:
         """Whether a row above the first full one is surely no record."""
         words, values = self.tally(row)
@@ -148,9 +153,7 @@ def _fullest_heading(name: str, unit: str, body: _Body, sample: list[Row], full:
         words, values = body.tally(row)
         if words and not values:
             headings.append(place)
-        elif headings or not body.valued or body.echoes(row)[0] or filled(row.cells) > 3 or place > 5:
-            break
-        elif not _is_word(next(cell for cell in row.cells if cell)):
+        elif headings or place > 5 or not body.may_be_caption(row):
             break
     if not headings:
         return full[0]

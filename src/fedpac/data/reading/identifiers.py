@@ -11,7 +11,8 @@ _FEW = 20  # Distinct values. So few may be codes, whatever the column is called
 _FEWEST_RECORDS = 8  # Among fewer, any column may be distinct by chance.
 _WHO = "patient|pat|person|subject|record|case|customer|client|account|member|user|visit|encounter|admission|row"
 _ID = re.compile(
-    rf"(.* )?(id|uuid|guid|mrn|ssn|identifier|phone|telephone)( number| no)?|id .*|({_WHO}) ?(id|number|num|no|nr|nbr|key)"
+    rf"(.* )?(id|uuid|guid|mrn|ssn|identifier|phone|telephone)( number| no)?|id .*"
+    rf"|({_WHO}) ?(id|number|num|no|nr|nbr|key)"
     r"|unnamed 0|row name"
 )
 _PERSONAL = re.compile(rf"(.* )?(name|surname|firstname|lastname|email|mail|address)|{_WHO}")
