@@ -34,7 +34,7 @@ def assemble(tables: list[Table], sources: list[str], options: Options, layout: 
     source = source[kept]
 
     def place(row: int) -> str:
-        return tables[source[row]].place(np.concatenate([origin.rows for origin in origins])[row])
+        return tables[int(source[row])].place(np.concatenate([origin.rows for origin in origins])[row])
 
     what = f"The label column {casting.label.name!r}" if casting.label else f"The label of {tables[0].name!r}"
     labels, positive = classes_of(found["label"], what, options.positive, layout, place, log)
@@ -46,9 +46,10 @@ def assemble(tables: list[Table], sources: list[str], options: Options, layout: 
         log.guess(f"The files were pooled, since column {casting.site.name!r} names the sites.")
     pixels = [table.pixels for table in tables if table.pixels is not None]
     features: NDArray[np.floating]
+    used: dict[Column, Feature] = {}
     if pixels:
         features = pixels[0] if len(pixels) == 1 else np.concatenate(pixels)
-        features, used = (features if kept.all() else features[kept]).reshape(len(source), -1), {}
+        features = (features if kept.all() else features[kept]).reshape(len(source), -1)
     else:
         features, used = _features(casting, origins, layout, missing, log)
         _report_gaps(features, tuple(used.values()), sites, log)

@@ -107,7 +107,9 @@ class _Body:
     def is_remark(self, row: Row) -> bool:
         """Whether a row above the first full one is surely no record."""
         words, values = self.tally(row)
-        return len(row.cells) <= self.live[-1] or words > len(values) or (filled(row.cells) == 1 and not values)
+        if len(row.cells) <= self.live[-1] or any(row.cells[: self.live[0]]):
+            return True
+        return words >= max(len(values), 1) or (filled(row.cells) == 1 and not values)
 
 
 def _count_up(values: list[str]) -> bool:
@@ -157,8 +159,8 @@ def _fullest_heading(name: str, unit: str, body: _Body, sample: list[Row], full:
             break
     if not headings:
         return full[0]
-    most = max(filled(sample[place].cells) for place in headings)
-    *others, last = (place for place in headings if filled(sample[place].cells) == most)
+    names = {place: filled([cell for cell in sample[place].cells if not is_date(cell)]) for place in headings}
+    *others, last = (place for place in headings if names[place] == max(names.values()))
     if others and sample[others[-1]].line + 1 == sample[last].line and sample[others[-1]].cells != sample[last].cells:
         raise InputError(
             f"In {name!r}, either {unit} {sample[others[-1]].line} or {sample[last].line} may name the columns. "

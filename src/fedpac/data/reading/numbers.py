@@ -17,7 +17,7 @@ _UNIT = "[ \u00a0\u202f]*[$€£¥₹%][ \u00a0\u202f]*"
 
 def _form(mark: str, thousands: str) -> str:
     grouped = rf"[1-9]\d{{0,2}}(?:(?:{thousands}\d{{2}})*(?:{thousands}\d{{3}})+|(?:{_GAP}\d{{3}})+)"
-    return rf"[-+]?(?:(?:\d+|{grouped})(?:{mark}\d*)?|{mark}\d+)(?:[eE][-+]?\d+)?"
+    return rf"[-+]?(?:(?:\d+(?:{mark}\d*)?|{mark}\d+)(?:[eE][-+]?\d+)?|{grouped}(?:{mark}\d*)?)"
 
 
 _WITH_POINT = _form(r"\.", ",") + "|[-+]?(?i:inf|infinity)"

@@ -1,6 +1,7 @@
 """Align the sources' columns by name, and settle which is the label, the site and the person."""
 
 import difflib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import pyarrow.compute as pc
@@ -127,7 +128,7 @@ def cast(tables: list[Table], options: Options, layout: Layout | None, log: Log)
     dropped, numeric, categorical = (
         several(flag, getattr(options, flag)) for flag in ("drop", "numeric", "categorical")
     )
-    uses = {
+    uses: dict[str, Sequence[Column | None]] = {
         "label": [label],
         "site": [site],
         "group": [group],
@@ -143,7 +144,7 @@ def cast(tables: list[Table], options: Options, layout: Layout | None, log: Log)
 
     def inherited(name: str | None) -> Column | None:
         column = columns.get(canonical(name or ""))
-        return column if column and column not in taken and len(column.parts) == len(tables) else None
+        return column if column and column not in taken else None
 
     if layout:
         site, group = site or inherited(layout.roles.site), group or inherited(layout.roles.group)
@@ -183,7 +184,7 @@ def _last(tables: list[Table], orders: list[list[Column]], taken: set[Column | N
 def _wanted(found: list[Column], layout: Layout, log: Log) -> tuple[list[Column], list[Column]]:
     """The layout's features in its order and spelling, and the columns that are left over."""
     spare = {canonical(column.name): column for column in found}
-    features = [spare.pop(canonical(name), None) or Column(name) for name in layout.kinds]
+    features = [spare.pop(canonical(name), Column(name)) for name in layout.kinds]
     for column, name in zip(features, layout.kinds, strict=True):
         column.name = name
     if features and not any(column.parts for column in features):

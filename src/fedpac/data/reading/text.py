@@ -9,13 +9,16 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, islice
-from typing import IO
+from typing import IO, TYPE_CHECKING
 
 from fedpac.data.reading.grid import gather
 from fedpac.data.reading.header import is_value
 from fedpac.data.reading.options import Options
 from fedpac.data.reading.table import Log, Table, counted
 from fedpac.errors import InputError, TooLargeError
+
+if TYPE_CHECKING:
+    from _csv import Reader
 
 _SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", " ": "spaces"}
 _MARKS = (
@@ -76,7 +79,7 @@ def _lines(name: str, text: IO[str]) -> Iterator[str]:
         yield line.lstrip("\ufeff").rstrip("\x1a")  # Joined files keep their marks, and DOS ends one with Ctrl-Z.
 
 
-def _reader(lines: Iterable[str], separator: str, strict: bool) -> "csv._reader":
+def _reader(lines: Iterable[str], separator: str, strict: bool) -> "Reader":
     if separator == " ":
         lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
     else:
