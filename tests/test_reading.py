@@ -95,6 +95,7 @@ def test_a_table_longer_than_a_block_keeps_its_rows_in_order(tmp_path, monkeypat
         (["1.234", "12"], {"decimal": ","}, [1234, 12]),
         (["1 234,5", "−2"], {}, [1234.5, -2]),
         (["$1,200.50", "($3.00)"], {}, [1200.5, -3]),
+        (["５２", "3\0"], {}, [52, 3]),
         (["007", "-"], {}, [7, np.nan]),
         (["5", "-9.0"], {"missing": -9}, [5, np.nan]),
         (["5", "<3"], {"numeric": "x"}, [5, np.nan]),
@@ -106,6 +107,18 @@ def test_a_table_longer_than_a_block_keeps_its_rows_in_order(tmp_path, monkeypat
 def test_values_are_read_as_they_were_meant(tmp_path, cells, keywords, values):
     data = fedpac.load(write_text(tmp_path, lines("x;y", cells * 15, AB, separator=";")), **keywords)
     np.testing.assert_array_equal(data.features[:2, 0], values)
+
+
+def test_one_unit_is_taken_off_but_two_are_never_mixed(tmp_path):
+    weights = [f"{age} kg" for age in AGES]
+    assert fedpac.load(write_text(tmp_path, lines("w,age,y", weights, AGES, AB))).features[:, 0].tolist() == AGES
+    mixed = lines("w,age,y", ["150 lb", *weights[1:]], AGES, AB)
+    assert fedpac.load(write_text(tmp_path, mixed)).roles.dropped == ("w",)
+
+
+def test_a_blank_last_column_without_a_name_is_not_passed_over_in_silence(tmp_path):
+    data = fedpac.load(write_text(tmp_path, lines(None, AGES, AB, [""] * 30)))
+    assert (data.roles.label, "ends in a blank column" in data.notices[0]) == ("column 2", True)
 
 
 def test_a_stored_number_is_beyond_the_reach_of_the_decimal_mark(tmp_path):
@@ -170,6 +183,7 @@ REFUSED = {
     "short header": (lines("a,y", AGES, AGES, AGES, AB), "line 1 .*--header"),
     "open quote": (GOOD.replace("27,b", '27,"SECRET', 1), "line 3 has a quote"),
     "word": (GOOD.replace("\n27,", "\nSECRET,", 1), "line 3, column 'age' is not a number.*--numeric"),
+    "lone suffix": (GOOD.replace("\n27,", "\n27k,", 1), "line 3, column 'age' is not a number"),
     "word in row 1": (lines(None, ["SECRET", *AGES[1:]], AGES, AB), "line 1 may or may not.*--header 0"),
     "thousands": (lines("x;y", ["1.234"] * 30, AB, separator=";"), "line 2, column 'x'.*--decimal"),
     "day or month": (lines("x,y", ["01/02/2024"] * 30, AB), "line 2, column 'x'.*--dates"),

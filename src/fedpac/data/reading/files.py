@@ -48,7 +48,7 @@ def opened(path: Path) -> Iterator[IO[bytes]]:
                     limits.require(f"{name!r}, unpacked,", "bytes", unpacked.tell())
                 unpacked.seek(0)
                 yield cast(IO[bytes], unpacked)
-    except (EOFError, zlib.error, gzip.BadGzipFile, zipfile.BadZipFile):
+    except (EOFError, zlib.error, gzip.BadGzipFile, zipfile.BadZipFile, NotImplementedError):
         raise InputError(f"{name!r} is cut short or damaged, and cannot be unpacked. Copy it again.") from None
     except OSError as error:
         raise InputError(f"{name!r} cannot be read: {error.strerror or 'it is damaged'}.") from None

@@ -1,18 +1,20 @@
 """Numbers as people write them."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from fedpac.data.reading.spelling import STORED, flags
+from fedpac.data.reading.spelling import NARROW, STORED, flags
 from fedpac.data.reading.table import Cells
 
 _GAP = "[ '’\u00a0\u202f\u2009]"
 _UNIT = "[ \u00a0\u202f]*[$€£¥₹%][ \u00a0\u202f]*"
+_MEASURE = r"^(?P<number>[-+]?[\d.,]*\d) ?(?P<unit>[\pL°][\pL/²³]*)$"
+_FEW_DOSES = 10  # Distinct values. So few, such as 10mg and 20mg, serve as categories.
 
 
 def _form(mark: str, thousands: str) -> str:
@@ -36,6 +38,7 @@ _COMPILED = [(re.compile(pattern), replacement) for pattern, replacement in _REW
 
 def is_number(cell: str) -> bool:
     if not _NUMBER.fullmatch(cell):
+        cell = cell.translate(NARROW)
         for pattern, replacement in _COMPILED:
             cell = pattern.sub(replacement, cell)
     return bool(_NUMBER.fullmatch(cell))
@@ -76,6 +79,7 @@ def _proves_point(cells: Cells) -> bool:
 def _usual(cells: Cells) -> Numbers | None:
     """Nearly every column is plain, and needs no pattern matched against all its cells."""
     try:
+        floats(cells[:100])  # A cast that fails is slow, and goes on to the last cell.
         values = floats(cells)
     except pa.ArrowInvalid:
         return None
@@ -87,10 +91,28 @@ def _usual(cells: Cells) -> Numbers | None:
 def read_numbers(cells: Cells) -> Numbers:
     if usual := _usual(cells):
         return usual
-    units: frozenset[str] = frozenset()
+    distinct = pc.unique(cells)
+    rows = pc.index_in(cells, distinct).to_numpy(zero_copy_only=False)
+    found = _unusual(distinct)
+    return replace(found, with_point=found.with_point[rows], with_comma=found.with_comma[rows])
+
+
+def _without_unit(distinct: Cells) -> tuple[Cells, frozenset[str]]:
+    """Take off a unit, as in 70 kg, where every cell has the same one."""
+    parts = pc.extract_regex(distinct, _MEASURE)
+    if parts.null_count > distinct.null_count or len(distinct) <= _FEW_DOSES:
+        return distinct, frozenset()
+    units = frozenset(pc.unique(pc.struct_field(parts, "unit").drop_null()).to_pylist())
+    return (pc.struct_field(parts, "number"), units) if len(units) == 1 else (distinct, frozenset())
+
+
+def _unusual(cells: Cells) -> Numbers:
+    if not pc.all(pc.string_is_ascii(cells)).as_py():
+        cells = pa.array([cell and cell.translate(NARROW) for cell in cells.to_pylist()], cells.type)
+    cells, units = _without_unit(cells)
     if pc.any(pc.match_substring_regex(cells, r"[^\d.,eE+-]|-$")).as_py():
         signs = pc.struct_field(pc.extract_regex(cells, "(?P<sign>[$€£¥₹%])"), "sign")
-        units = frozenset(pc.unique(signs.drop_null()).to_pylist())
+        units |= frozenset(pc.unique(signs.drop_null()).to_pylist())
         for pattern, replacement in _REWRITES:
             cells = pc.replace_substring_regex(cells, pattern, replacement)
     point, comma = _matches(cells, _WITH_POINT), _matches(cells, _WITH_COMMA)

@@ -176,6 +176,9 @@ def _last(tables: list[Table], orders: list[list[Column]], taken: set[Column | N
             raise InputError(
                 f"{tables[0].name!r} and {table.name!r} end in different columns. Name the label with --label."
             )
+    for source, table in enumerate(tables):
+        if table.names is None and _is_blank(table.columns[-1]) and lasts[0].parts[source] is not table.columns[-1]:
+            log.notice(f"{table.name!r} ends in a blank column, which was taken for a stray separator, not the label.")
     which = "last" if orders[0][-1] is lasts[0] else "last free"
     log.notice(f"The label was taken to be the {which} column, {lasts[0].name!r}. Name another with --label.")
     return lasts[0]

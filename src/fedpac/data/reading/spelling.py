@@ -23,6 +23,8 @@ NO_VALUE = (
 )
 STORED = "e0"  # Ends a fraction that a workbook stores as a number, whose point is therefore beyond doubt.
 
+NARROW = {wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)}  # Full-width letters and digits, to ASCII.
+
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u00ad"))
 _FRACTION = re.compile(rf"(-?\d+)[.,](\d*)(?:{STORED})?")
 
@@ -33,7 +35,7 @@ def tidy(text: str) -> str:
 
 def plain(text: str) -> str:
     """A category as it is shown. One site writes 63.0 where another writes 63."""
-    text = tidy(text)
+    text = tidy(text.translate(NARROW))
     if number := _FRACTION.fullmatch(text):
         return f"{number[1]}.{number[2]}" if number[2].strip("0") else number[1]
     return text

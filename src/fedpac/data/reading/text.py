@@ -73,7 +73,9 @@ def _encoding(stream: IO[bytes]) -> str:
 def _lines(name: str, text: IO[str]) -> Iterator[str]:
     while line := text.readline(_LONGEST_LINE):
         if "\0" in line:
-            raise InputError(f"{name!r} is not text, nor a workbook, Parquet, .npz or IDX file.")
+            if re.search(r"^\0|[\x01-\x08]|\0\w\0", line):
+                raise InputError(f"{name!r} is not text, nor a workbook, Parquet, .npz or IDX file.")
+            line = line.replace("\0", " ")  # Fixed-width exports pad their text with these.
         if len(line) == _LONGEST_LINE:
             raise TooLargeError(f"{name!r} has a line of {_LONGEST_LINE:,} characters or more, which is the limit.")
         yield line.lstrip("\ufeff").rstrip("\x1a")  # Joined files keep their marks, and DOS ends one with Ctrl-Z.

@@ -56,7 +56,7 @@ class Part:
         if len(numbers.units) > 1:
             raise InputError(f"{file!r}, column {self.name!r} mixes units. Give --categorical or --drop for it.")
         if numbers.units:
-            log.guess(f"In {file!r}, column {self.name!r} was read without its currency or percent sign.")
+            log.guess(f"In {file!r}, column {self.name!r} was read without its unit.")
         values = numbers.under(mark)
         if (huge := np.abs(values) > LARGEST).any():
             cause = "an infinite value" if np.isinf(values[huge.argmax()]) else f"a value beyond {LARGEST:g}"
