@@ -95,3 +95,9 @@ def test_the_fixed_sequence_tests_nothing_after_a_failure():
     tested = []
     assert fixed_sequence("abcd", lambda name: tested.append(name) or name != "b") == ["a"]
     assert tested == ["a", "b"]
+
+
+def test_the_largest_of_many_bounds_is_found_exactly():
+    random = np.random.default_rng(0)
+    scores = (random.random((36, 300)) < random.uniform(0.1, 0.3, (36, 1))).astype(float)
+    assert betting.largest_upper_bound(scores, 0.025) == betting.upper_bounds(scores, 0.025).max()

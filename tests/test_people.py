@@ -145,3 +145,5 @@ def test_a_person_with_five_rows_leaks_no_more_than_the_cap():
         visits(), plan=plan, attacker="both", seed=1, trials=16, phase_two=True, show_records=True, quiet=True
     )
     assert 0.1 < audit.leakage.informed.mean < 0.25 and audit.leakage.server.mean < 0.25
+    with pytest.raises(fedpac.InputError, match="lacks their column 'patient'"):
+        fedpac.audit(visits().drop(columns="patient"), plan=plan, single_site=True)

@@ -52,6 +52,10 @@ def _read(sources: Sources, plan: Plan | None) -> tuple[Dataset, Dataset | None]
         raise TypeError(f"Unexpected keyword argument {unknown[0]!r}.")
     reading = sources.reading
     dataset = load_like(sources.data, plan.encoding.layout(), **reading) if plan else load(sources.data, **reading)
+    if plan and (group := plan.encoding.roles.group) and dataset.groups is None:
+        raise InputError(
+            f"The plan counts people, and {dataset.name} lacks their column {group!r}. Name it with --group."
+        )
     if sources.auxiliary is None:
         return dataset, None
     layout = Layout({each.name: each.kind for each in dataset.columns}, dataset.classes, dataset.roles)

@@ -65,6 +65,8 @@ class Comparison:
         return Bound(mean=loss.mean, upper=loss.upper)
 
     def _worst_bound(self, baseline: Mistakes) -> float:
+        if self.metric == "error":
+            return 2 * betting.largest_upper_bound((self.runs - baseline + 1) / 2, self.alpha / 2) - 1
         return float(loss_bounds(self.runs - baseline, self.labels, self.metric, self.alpha).max())
 
     def summary(self) -> UtilityLoss:

@@ -7,8 +7,8 @@ from cyclopts import App, Parameter
 
 import fedpac
 from fedpac import defaults
-from fedpac.cli.flags import Auditing, Caps, Data, Evidence, Keys, Running, Setting, Training
-from fedpac.cli.reading import Reading
+from fedpac.cli.flags import Auditing, Caps, Evidence, Keys, Running, Setting, Training
+from fedpac.cli.reading import Reading, Sources
 
 NOT_CONFIRMED = 3
 
@@ -38,7 +38,7 @@ def _run(command: str, data: list[str], running: Running | None, *groups: object
 
 @app.command(sort_key=1)
 def plan(
-    data: Data,
+    data: Sources,
     /,
     *,
     caps: Caps | None = None,
@@ -53,7 +53,7 @@ def plan(
 
 @app.command(sort_key=2)
 def audit(
-    data: Data,
+    data: Sources,
     /,
     *,
     setting: Setting | None = None,
@@ -69,7 +69,7 @@ def audit(
 
 @app.command(sort_key=3)
 def train(
-    data: Data,
+    data: Sources,
     /,
     *,
     setting: Setting | None = None,

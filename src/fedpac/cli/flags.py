@@ -19,11 +19,6 @@ _SPECS = (
     "randomk:keep=0.1, quantize:bits=4 or encrypt. Chain them with +."
 )
 
-Data: TypeAlias = Annotated[
-    list[str],
-    Parameter(help="A file, a folder of images by class, one file for each site, or digits, breast-cancer or wine."),
-]
-
 
 def _whole(kind: type, tokens: Sequence[Token]) -> int:
     """cyclopts would round 2.5 to 2 without a word."""

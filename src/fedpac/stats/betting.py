@@ -54,6 +54,19 @@ def upper_bounds(scores: Scores, alpha: float, planned: int | None = None) -> Sc
     return high
 
 
+def largest_upper_bound(scores: Scores, alpha: float) -> float:
+    """`upper_bounds(scores).max()` for [row, score], sooner: a row is dropped once another is known to be higher."""
+    bets, low, high = _free_bets(scores, alpha, max(scores.shape[-1], 1)), 0.0, 1.0
+    for _ in range(_BISECTIONS):
+        middle = (low + high) / 2
+        higher = _peak_log_wealth(scores, bets, np.asarray(middle)) < math.log(1 / alpha)
+        if higher.any():
+            low, scores, bets = middle, scores[higher], bets[higher]
+        else:
+            high = middle
+    return high
+
+
 def upper_bound(scores: ArrayLike, confidence: float = 0.95) -> float:
     """Bound the mean of i.i.d. scores in [0, 1] from above, at the given confidence.
 

@@ -1,6 +1,7 @@
 """Align the sources' columns by name, and settle which is the label, the site and the person."""
 
 import difflib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import pyarrow.compute as pc
@@ -127,7 +128,7 @@ def cast(tables: list[Table], options: Options, layout: Layout | None, log: Log)
     dropped, numeric, categorical = (
         several(flag, getattr(options, flag)) for flag in ("drop", "numeric", "categorical")
     )
-    uses = {
+    uses: dict[str, Sequence[Column | None]] = {
         "label": [label],
         "site": [site],
         "group": [group],
@@ -143,7 +144,7 @@ def cast(tables: list[Table], options: Options, layout: Layout | None, log: Log)
 
     def inherited(name: str | None) -> Column | None:
         column = columns.get(canonical(name or ""))
-        return column if column and column not in taken and len(column.parts) == len(tables) else None
+        return column if column and column not in taken else None
 
     if layout:
         site, group = site or inherited(layout.roles.site), group or inherited(layout.roles.group)
@@ -175,6 +176,9 @@ def _last(tables: list[Table], orders: list[list[Column]], taken: set[Column | N
             raise InputError(
                 f"{tables[0].name!r} and {table.name!r} end in different columns. Name the label with --label."
             )
+    for source, table in enumerate(tables):
+        if table.names is None and _is_blank(table.columns[-1]) and lasts[0].parts[source] is not table.columns[-1]:
+            log.notice(f"{table.name!r} ends in a blank column, which was taken for a stray separator, not the label.")
     which = "last" if orders[0][-1] is lasts[0] else "last free"
     log.notice(f"The label was taken to be the {which} column, {lasts[0].name!r}. Name another with --label.")
     return lasts[0]
@@ -183,7 +187,7 @@ def _last(tables: list[Table], orders: list[list[Column]], taken: set[Column | N
 def _wanted(found: list[Column], layout: Layout, log: Log) -> tuple[list[Column], list[Column]]:
     """The layout's features in its order and spelling, and the columns that are left over."""
     spare = {canonical(column.name): column for column in found}
-    features = [spare.pop(canonical(name), None) or Column(name) for name in layout.kinds]
+    features = [spare.pop(canonical(name), Column(name)) for name in layout.kinds]
     for column, name in zip(features, layout.kinds, strict=True):
         column.name = name
     if features and not any(column.parts for column in features):

@@ -9,13 +9,16 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, islice
-from typing import IO
+from typing import IO, TYPE_CHECKING
 
 from fedpac.data.reading.grid import gather
 from fedpac.data.reading.header import is_value
 from fedpac.data.reading.options import Options
 from fedpac.data.reading.table import Log, Table, counted
 from fedpac.errors import InputError, TooLargeError
+
+if TYPE_CHECKING:
+    from _csv import Reader
 
 _SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", " ": "spaces"}
 _MARKS = (
@@ -70,13 +73,15 @@ def _encoding(stream: IO[bytes]) -> str:
 def _lines(name: str, text: IO[str]) -> Iterator[str]:
     while line := text.readline(_LONGEST_LINE):
         if "\0" in line:
-            raise InputError(f"{name!r} is not text, nor a workbook, Parquet, .npz or IDX file.")
+            if re.search(r"^\0|[\x01-\x08]|\0\w\0", line):
+                raise InputError(f"{name!r} is not text, nor a workbook, Parquet, .npz or IDX file.")
+            line = line.replace("\0", " ")  # Fixed-width exports pad their text with these.
         if len(line) == _LONGEST_LINE:
             raise TooLargeError(f"{name!r} has a line of {_LONGEST_LINE:,} characters or more, which is the limit.")
         yield line.lstrip("\ufeff").rstrip("\x1a")  # Joined files keep their marks, and DOS ends one with Ctrl-Z.
 
 
-def _reader(lines: Iterable[str], separator: str, strict: bool) -> "csv._reader":
+def _reader(lines: Iterable[str], separator: str, strict: bool) -> "Reader":
     if separator == " ":
         lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
     else:
