@@ -8,7 +8,18 @@ import fedpac
 SOURCE = Path(fedpac.__file__).parent
 FLOORS = [
     {"stats", "theory"}
-    | {"checks", "defaults", "errors", "examples", "files", "progress", "rounding", "sections", "seeds"},
+    | {
+        "checks",
+        "defaults",
+        "errors",
+        "examples",
+        "files",
+        "progress",
+        "rounding",
+        "sections",
+        "seeds",
+        "terminal_text",
+    },
     {"data", "encryption", "models", "protections", "engine", "randomness"},
     {"training"},
     {"attacks"},

@@ -135,7 +135,10 @@ def test_a_good_candidate_behind_a_failure_is_not_certified(certified):
 
 def test_an_attack_given_one_step_makes_the_verdict_inconclusive(monkeypatch):
     monkeypatch.setitem(SUITES["informed"], GAUSSIAN_PRIOR, Descent(likelihood, steps=1))
-    assert fedpac.audit("wine", samples=10, protection=NOISY, trials=8, **SMALL).status == "inconclusive"
+    assert (
+        fedpac.audit("wine", samples=10, protection=NOISY, trials=8, attacker="informed", **SMALL).status
+        == "inconclusive"
+    )
     plan = fedpac.plan(blobs(), max_leakage=0.4, max_utility_loss=0.3, attacker="informed", **SMALL)
     assert plan.leakage.upper <= 0.4 and plan.utility_loss.meets(0.3)
     assert (plan.status, plan.samples_per_client) == ("inconclusive", None)

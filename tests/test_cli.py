@@ -9,6 +9,7 @@ from support import NOISY
 
 import fedpac
 from fedpac.cli import commands, main
+from fedpac.data.loading import ReadingOptions
 
 QUICK = ["wine", "--samples", "10", "--protection", NOISY, "--rounds", "4"]
 
@@ -37,17 +38,20 @@ def test_flags_and_keywords_are_the_same(name):
     hints = typing.get_type_hints(getattr(commands, name))
     groups = [typing.get_args(hint)[0] for key, hint in hints.items() if key not in ("data", "return")]
     flags = {field for group in groups for field in vars(group())}
-    assert flags - {"json"} == set(inspect.signature(getattr(fedpac, name)).parameters) - {"data"}
+    assert flags - {"json"} == {
+        *inspect.signature(getattr(fedpac, name)).parameters,
+        *ReadingOptions.__annotations__,
+    } - {"data", "reading"}
 
 
 def test_json_is_alone_on_stdout_and_equals_the_file(tmp_path):
-    command = [sys.executable, "-m", "fedpac", "audit", *QUICK, "--trials", "6", "--json"]
+    command = [sys.executable, "-m", "fedpac", "audit", *QUICK, "--trials", "6", "--attacker", "informed", "--json"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert done.stdout == (tmp_path / "fedpac-out/audit/audit.json").read_text()
     assert "Attacking 6 runs" in done.stderr
     audit = json.loads(done.stdout)
     assert (audit["format"], audit["status"], audit["leakage"]["trials"]) == (1, "measured", 6)
-    here = fedpac.audit("wine", samples=10, protection=NOISY, rounds=4, trials=6, quiet=True)
+    here = fedpac.audit("wine", samples=10, protection=NOISY, rounds=4, trials=6, attacker="informed", quiet=True)
     assert audit["leakage"] == json.loads(here.to_json())["leakage"]
 
 

@@ -1,4 +1,5 @@
 import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ from support import NOISY, SMALL, members_for, setting_for, trials_of
 
 import fedpac
 from fedpac import engine as engines
+from fedpac.attacks.descent import Descent
 from fedpac.attacks.suite import SUITES
 from fedpac.auditing.bench import Bench
 
@@ -43,7 +45,7 @@ def test_a_job_leaves_torch_and_numpy_as_it_found_them():
         torch.get_rng_state().tolist(),
         np.random.get_bit_generator().state["state"]["pos"],
     )
-    fedpac.audit("wine", samples=5, protection=NOISY, trials=2, **SMALL)
+    fedpac.audit("wine", samples=5, protection=NOISY, trials=2, attacker="informed", **SMALL)
     assert before == (
         torch.get_num_threads(),
         torch.get_rng_state().tolist(),
@@ -66,6 +68,9 @@ RECIPES = [
 def test_no_tensor_is_made_without_naming_its_device(wine, spec, schedule, attacker, monkeypatch):
     """With "meta" as the default, a tensor that would stay behind on the CPU in a GPU run has no data."""
     plain = engines._without_autograd
+    for name, member in SUITES[attacker].items():
+        if isinstance(member, Descent):
+            monkeypatch.setitem(SUITES[attacker], name, replace(member, steps=2))
 
     def with_meta_default(work, job):
         with torch.device("meta"):

@@ -1,9 +1,10 @@
 """Planning across families of protection."""
 
 import pytest
-from support import blobs
+from support import blobs, setting_for
 
 import fedpac
+from fedpac.auditing.findings import is_evidence
 from fedpac.planning.families import parse_families
 
 QUICK = {"model": "linear", "rounds": 4, "quiet": True}
@@ -58,6 +59,23 @@ def test_only_the_papers_threat_model_certifies_encryption_alone():
     assert plan.disclosure.membership_advantage > 0.9
     default = fedpac.plan(blobs(), protections="encrypt", **CAPS, **QUICK)
     assert default.status == "not_certified" and any("gaussian+encrypt" in line for line in default.advice)
+
+
+@pytest.mark.parametrize(
+    ("spec", "attackers", "counts"),
+    [
+        ("gaussian:clip=1,multiplier=0.001", ["informed"], True),
+        ("gaussian:clip=1,multiplier=0", ["informed"], False),
+        ("gaussian:clip=1,multiplier=1+topk:keep=0.1", ["informed"], True),
+        ("gaussian:clip=1,multiplier=1e-9+quantize:bits=2", ["server"], False),
+        ("distort:norm=1e-9+randomk:keep=0.1", ["informed"], False),
+        ("distort:norm=8+encrypt", ["informed"], False),
+        ("distort:norm=8", ["server"], True),
+        ("topk:keep=0.1+encrypt", [], True),
+    ],
+)
+def test_a_failed_attack_counts_only_behind_real_noise(wine, spec, attackers, counts):
+    assert is_evidence(setting_for(wine, 10, spec), attackers) == counts
 
 
 def test_compression_is_not_certified_even_where_the_attacks_fail():

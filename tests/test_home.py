@@ -25,7 +25,7 @@ def patients(count, seed, spread=1.0, ill=0.5):
 def plan():
     caps = {"max_leakage": 0.15, "max_utility_loss": 0.04}
     found = fedpac.plan(patients(3000, 0), attacker="informed", model="linear", rounds=4, quiet=True, **caps)
-    assert found.status == "certified" and found.samples_per_client > 15
+    assert found.status == "certified" and found.samples_per_client >= 30
     return found
 
 
@@ -77,9 +77,29 @@ def test_a_site_may_lack_a_class_and_a_column_and_bring_public_records(plan):
 
 def test_a_site_with_too_few_records_never_hears_that_the_plan_holds(plan):
     loose = plan.model_copy(update={"caps": plan.caps.model_copy(update={"max_leakage": 0.6})})
-    audit = at_home(patients(plan.samples_per_client - 5, 1), loose)
-    assert audit.leakage.upper <= 0.6 and (audit.status, audit.is_short) == ("inconclusive", True)
+    audit = at_home(patients(plan.samples_per_client - 5, 1), loose, auxiliary=patients(200, 2))
+    assert audit.leakage.upper <= 0.6 and audit.status == "inconclusive"
     assert "fewer records than the plan" in " ".join(str(audit).split())
+
+
+def test_a_thin_prior_or_a_missing_attacker_confirms_nothing(plan):
+    loose = plan.model_copy(update={"caps": plan.caps.model_copy(update={"max_leakage": 0.6})})
+    frame = patients(plan.samples_per_client, 1)
+    assert at_home(frame, loose, auxiliary=patients(200, 2)).status == "holds"
+    thin = at_home(frame, loose, auxiliary=patients(12, 2))
+    assert thin.status == "inconclusive" and "too few similar records" in thin.reason
+    unchecked = at_home(frame, loose.model_copy(update={"protection": "encrypt"}), attacker="server")
+    assert (unchecked.status, unchecked.leakage.trials) == ("inconclusive", 0) and "was not run" in unchecked.reason
+
+
+def test_the_result_lists_the_checked_records_and_points_out_copies(plan):
+    frame = patients(10 * plan.samples_per_client, 1)
+    audit = at_home(frame, plan, trials=2)
+    own = home_inputs(Sources(frame, {}), plan.samples_per_client, None, plan.seeds.split, plan).data.pool
+    listed = plan.encoding.apply(fedpac.load(frame))[np.array(audit.checked_records) - 1]
+    assert {row.tobytes() for row in listed} == {row.tobytes() for row in own.features[own.sites == 0]}
+    assert "were checked" in " ".join(audit.notices) and "copies" not in " ".join(audit.notices)
+    assert "copies" in " ".join(at_home(frame, plan, auxiliary=frame, trials=2).notices)
 
 
 def test_a_setting_can_be_measured_at_home_without_a_plan():

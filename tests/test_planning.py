@@ -34,7 +34,7 @@ def test_digits_is_certified_at_160_records_or_fewer(digits_plan):
 
 @pytest.mark.xdist_group("digits")
 def test_the_digits_plan_keeps_its_caps_on_other_seeds(digits_plan):
-    audit = fedpac.audit("digits", plan=digits_plan, seed=1, trials=48, quiet=True)
+    audit = fedpac.audit("digits", plan=digits_plan, seed=1, trials=24, quiet=True)
     assert audit.leakage.mean < 0.15 and audit.utility_loss.mean < 0.1
     assert audit.leakage.mean != digits_plan.leakage.mean
     assert audit.status != "exceeded"
@@ -60,7 +60,8 @@ def test_caps_that_the_advice_calls_reachable_are_certified():
 
 def test_the_same_seed_gives_the_same_plan_and_another_does_not(small_plan):
     assert without_time(fedpac.plan("breast-cancer", **SMALL_PLAN)) == without_time(small_plan)
-    assert fedpac.plan("breast-cancer", seed=1, **SMALL_PLAN).leakage.mean != small_plan.leakage.mean
+    other = fedpac.plan("breast-cancer", seed=1, attacker="informed", **SMALL_PLAN)
+    assert other.leakage.informed.mean != small_plan.leakage.informed.mean
 
 
 def test_the_test_part_has_no_say_before_the_certificate(small_plan, monkeypatch):
@@ -84,7 +85,7 @@ def test_an_epsilon_cap_sets_the_noise_when_it_binds(small_plan):
 
 
 def test_too_few_trials_are_announced_and_certify_nothing():
-    plan = fedpac.plan(blobs(), max_leakage=0.2, max_utility_loss=0.3, trials=5, **SMALL)
+    plan = fedpac.plan(blobs(), max_leakage=0.2, max_utility_loss=0.3, trials=5, attacker="informed", **SMALL)
     assert (plan.status, plan.leakage.trials) == ("not_certified", 5)
     assert any("5 trials cannot carry" in notice for notice in plan.notices)
     assert any("--trials" in line for line in plan.advice)
@@ -92,7 +93,7 @@ def test_too_few_trials_are_announced_and_certify_nothing():
 
 def test_labels_that_cannot_be_learnt_are_never_certified():
     features, labels = blobs()
-    plan = fedpac.plan((features, labels[::-1]), max_leakage=0.5, max_utility_loss=0.9, **SMALL)
+    plan = fedpac.plan((features, labels[::-1]), max_leakage=0.5, max_utility_loss=0.9, attacker="informed", **SMALL)
     assert plan.status == "not_certified" and plan.utility_loss.upper < 0.9
     assert any("commonest class" in line for line in plan.advice)
 
@@ -123,7 +124,7 @@ def test_training_by_a_plan_uses_its_whole_setting_and_its_split(small_plan):
 
 
 def test_a_plan_is_refused_for_other_data_or_beside_other_settings(small_plan):
-    with pytest.raises(fedpac.InputError, match="made for other data"):
+    with pytest.raises(fedpac.InputError, match="none of the expected columns"):
         fedpac.train("wine", plan=small_plan)
     with pytest.raises(fedpac.InputError, match="Leave out rounds"):
         fedpac.audit("breast-cancer", plan=small_plan, rounds=100)

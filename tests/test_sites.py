@@ -126,6 +126,37 @@ def test_what_all_of_a_site_share_is_known_beforehand_and_is_not_leakage(engine)
     assert trials_of(bench, setting, "server").means() < 0.12
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_a_sites_only_patient_of_a_class_is_in_its_pool(seed):
+    frame = hospitals()
+    frame.loc[len(frame) - 1, "outcome"] = "ill"
+    data = split(fedpac.load(frame, site="hospital"), seed)[0]
+    small = data.site_names.index("small")
+    assert np.bincount(data.pool.labels[data.pool.sites == small]).tolist() == [1, 19]
+
+
+def test_a_tiny_site_that_differs_keeps_a_prior_with_spread(engine):
+    frame = hospitals()[:-34]
+    frame.loc[frame.hospital == "small", list("abcd")] += 20
+    bench = Bench(engine, split(fedpac.load(frame, site="hospital"), 0)[0], "error", 0.05)
+    assert bench.prior_at(bench.data.site_names.index("small")).spread > 0.5 * bench.prior_at(0).spread
+
+
+def test_a_sites_name_cannot_steer_the_terminal_or_the_page():
+    frame = hospitals().replace({"big": "<script>\x1b[2J", "ill": "=1+1"}).rename(columns={"a": "<script>"})
+    audit = fedpac.audit(
+        frame, site="hospital", samples=10, protection=NOISY, trials=2, attacker="informed", show_records=True, **QUICK
+    )
+    assert "\x1b" not in str(audit) and "<script>\\x1b[2J" in str(audit)
+    assert "<script" not in audit.to_html() and "&lt;script&gt;" in audit.to_html() and "=1+1" in audit.to_html()
+
+
+def test_a_value_that_one_person_has_cannot_be_read_from_the_encoding():
+    frame = hospitals()[:60].drop(columns="hospital").assign(a=np.where(np.arange(60) == 3, 73519, 0))
+    audit = fedpac.audit(frame, single_site=True, samples=20, protection=NOISY, trials=2, attacker="informed", **QUICK)
+    assert audit.encoding.columns[0].mean is None and audit.encoding.columns[1].mean is not None
+
+
 def test_minibatches_cost_the_smallest_site_the_most_epsilon(sites):
     setting = setting_for(sites, 300, NOISY, batch=10)
     assert setting.privacy(1e-5).epsilon == setting.client.protection.epsilon(

@@ -15,7 +15,7 @@ from fedpac.api.recipe import (
     check_recipe,
     check_trials,
 )
-from fedpac.auditing.findings import conclude, gather_evidence
+from fedpac.auditing.findings import Findings, conclude, gather_evidence
 from fedpac.auditing.study import study_setting
 from fedpac.auditing.utility import compare
 from fedpac.data.loading import ReadingOptions, Source
@@ -35,6 +35,18 @@ def _planned_trials(recipe: Recipe, attacker: str | None, trials: int | None) ->
     attackers = check_attackers(attacker, recipe)
     usual = {name: max(_PLAN_TRIALS_FACTOR * earlier.get(name, 0), defaults.AUDIT_TRIALS) for name in attackers}
     return dict.fromkeys(attackers, trials) if trials else usual
+
+
+def _objection(recipe: Recipe, findings: Findings) -> str | None:
+    """What keeps bounds that are under the caps from confirming a plan."""
+    inputs = recipe.inputs
+    if recipe.plan and recipe.plan.leakage.informed and not findings.leakage.informed:
+        return "the plan was certified against the informed attacker, who was not run"
+    if inputs.home and inputs.home.is_thin and findings.evidence:
+        return "the attacker had too few similar records to be strong. Give it public ones with --auxiliary"
+    if recipe.setting.attacked.samples < inputs.planned_count:
+        return "this site has fewer records than the plan's utility counts on"
+    return None
 
 
 def audit(
@@ -86,7 +98,8 @@ def audit(
         evidence = gather_evidence(bench, targets, planned, caps.max_leakage if caps and not trials else None, streams)
         comparison = None if test is None else compare(bench, setting, job.reference(), test, streams.child("utility"))
         findings = conclude(bench, setting, evidence, comparison, streams)
-        status, is_short = findings.status(caps), setting.attacked.samples < inputs.planned_count
+        status = findings.status(caps)
+        reason = _objection(recipe, findings) if status == "holds" else None
         if caps and not caps.allows(setting.privacy(recipe.delta).record_epsilon):
             status = "exceeded"
         study = study_setting(
@@ -97,9 +110,10 @@ def audit(
             findings,
             study,
             caps,
-            status="inconclusive" if is_short and status == "holds" else status,
+            status="inconclusive" if reason and status == "holds" else status,
             samples_per_client=(setting.attacked if single_site else setting.client).samples,
             phase_two=study.phase_two,
-            is_short=is_short,
+            reason=reason,
+            checked_records=tuple((inputs.home.records + 1).tolist()) if inputs.home else (),
         )
         return job.deliver(result)

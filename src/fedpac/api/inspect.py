@@ -10,6 +10,7 @@ import numpy as np
 from fedpac.data.dataset import Dataset, Kind
 from fedpac.data.loading import ReadingOptions, Source, load
 from fedpac.sections import Section
+from fedpac.terminal_text import aligned, printable
 
 
 class Column(Section):
@@ -43,10 +44,10 @@ class Inspection(Section):
         images = f", images of {' by '.join(map(str, self.image_shape))}" if self.image_shape else ""
         columns = [(each.name, each.kind, f"{each.missing:,}", _summary(each)) for each in self.columns]
         blocks = [
-            [f"{_printable(self.name)}: {self.records:,} records{people}{images}"],
-            _aligned(("class", "records"), [(name, f"{count:,}") for name, count in self.classes.items()]),
-            _aligned(("site", "records"), [(name, f"{count:,}") for name, count in self.sites.items()]),
-            _aligned(("column", "kind", "missing", ""), columns),
+            [f"{printable(self.name)}: {self.records:,} records{people}{images}"],
+            _table(("class", "records"), [(name, f"{count:,}") for name, count in self.classes.items()]),
+            _table(("site", "records"), [(name, f"{count:,}") for name, count in self.sites.items()]),
+            _table(("column", "kind", "missing", ""), columns),
             _bullets("Guesses", [guess for guess in self.guesses if guess not in self.notices]),
             _bullets("Notices", list(self.notices)),
         ]
@@ -100,16 +101,9 @@ def _summary(column: Column) -> str:
     return "" if column.mean is None else f"mean {column.mean:.6g}"
 
 
-def _printable(text: str) -> str:
-    """A terminal would obey the control characters in a user's text."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
-
-
-def _aligned(heading: tuple[str, ...], rows: Sequence[tuple[str, ...]]) -> list[str]:
-    cells = [[_printable(cell) for cell in row] for row in (heading, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells] if rows else []
+def _table(heading: tuple[str, ...], rows: Sequence[tuple[str, ...]]) -> list[str]:
+    return aligned([heading, *rows]) if rows else []
 
 
 def _bullets(title: str, sentences: list[str]) -> list[str]:
-    return [f"{title}:", *(f"- {_printable(each)}" for each in sentences)] if sentences else []
+    return [f"{title}:", *(f"- {printable(each)}" for each in sentences)] if sentences else []

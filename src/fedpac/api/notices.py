@@ -59,6 +59,18 @@ def _of_home(recipe: Recipe) -> Iterator[str]:
     if not inputs.home:
         return
     yield f"The attacker's similar records, and stand-ins for the other sites' records, are {inputs.home.stand_in}."
+    if not inputs.public:
+        yield "A prior from one site's few records makes a weaker attack than the plan's. Prefer --auxiliary."
+    if (checked := len(inputs.home.records)) < len(inputs.dataset):
+        yield (
+            f"Only {checked:,} of this site's {len(inputs.dataset):,} records were checked. The result lists them as "
+            "checked_records, and covers training on exactly those."
+        )
+    if inputs.home.copies > _MANY_COPIES:
+        yield (
+            f"{inputs.home.copies:.0%} of the checked records stand again among them, or in the attacker's prior. If "
+            "they are copies and not different people, a copied person leaks more than is shown."
+        )
     if count < inputs.planned_count:
         yield (
             f"The plan asks this site for {inputs.planned_count:,}, and it has {count:,}, so the plan's utility "

@@ -7,6 +7,7 @@ from rich import progress as bars
 from rich.console import Console
 
 from fedpac.progress import Progress
+from fedpac.terminal_text import printable
 
 
 class _Bars(Progress):
@@ -17,7 +18,7 @@ class _Bars(Progress):
         self._expected = 0
 
     def _print(self, text: str) -> None:
-        self._display.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._display.console.print(printable(text), markup=False, highlight=False, emoji=False, soft_wrap=True)
 
     def stage(self, name: str) -> None:
         if self._display.disable:  # A log file gets one line per stage.

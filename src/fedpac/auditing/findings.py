@@ -1,15 +1,17 @@
 """The evidence that a verdict on one setting rests on, and the audit that gathers it."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from fedpac import defaults
 from fedpac.auditing.bench import Bench
 from fedpac.auditing.control import run_control, unprotected
 from fedpac.auditing.leakage import Evidence, at_site, summarise
 from fedpac.auditing.selection import choose_suite
 from fedpac.auditing.utility import Comparison
 from fedpac.protections.chain import Chain
+from fedpac.protections.vouching import can_vouch
 from fedpac.sections import Attacker, Caps, Leakage, Site, Standing, UtilityLoss
 from fedpac.seeds import Seed
 from fedpac.training.setting import Setting
@@ -22,14 +24,14 @@ def attacked(attackers: Iterable[Attacker], protection: Chain) -> tuple[Attacker
     return tuple(each for each in attackers if each != "server" or not protection.is_encrypted)
 
 
-def can_vouch(protection: Chain, attackers: Sequence[Attacker]) -> bool:
-    """Without noise, only the cost of the search stands between an attacker and the record."""
-    return protection.adds_noise or not attackers
+def is_evidence(setting: Setting, attackers: Collection[Attacker]) -> bool:
+    return can_vouch(setting.client.protection, attackers, setting.privacy(defaults.DELTA).record_epsilon)
 
 
-def smallest_site(setting: Setting) -> Setting:
-    """Where the server is strongest, and a trial cheapest."""
-    return min(setting.each_target(), key=lambda each: each.attacked.samples)
+def sites_for_pilot(targets: Sequence[Setting], attacker: Attacker) -> list[Setting]:
+    """The server is strongest at the smallest site. The informed attacker needs the largest too, for its classes."""
+    by_count = sorted(targets, key=lambda each: each.attacked.samples)
+    return by_count[:1] if attacker == "server" else list(dict.fromkeys([by_count[0], by_count[-1]]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +58,7 @@ class Findings:
         here = self.evidence if site is None else [each for each in self.evidence if each.covers(site)]
         if any(each.exceeds(cap) for each in here):
             return "exceeded"
-        is_sound = can_vouch(self.setting.client.protection, [each.suite.attacker for each in here])
+        is_sound = is_evidence(self.setting, [each.suite.attacker for each in here])
         holds = is_sound and self.leakage.control.passed and all(each.holds(cap) for each in here)
         return "holds" if holds else "inconclusive"
 
@@ -102,10 +104,10 @@ def gather_evidence(
 ) -> list[Evidence]:
     """Attack each of these sites. With a `cap`, stop once it is decided."""
     evidence, progress = [], bench.engine.progress
-    smallest = smallest_site(targets[0]) if len(targets) > 1 else targets[0]
-    for attacker in attacked(trials, smallest.client.protection):
+    for attacker in attacked(trials, targets[0].client.protection):
         progress.stage(f"Choosing the {attacker} attacker's members")
-        suite, planned = choose_suite(bench, [smallest], attacker, seed.child("pilot")), trials[attacker]
+        suite = choose_suite(bench, sites_for_pilot(targets, attacker), attacker, seed.child("pilot"))
+        planned = trials[attacker]
         where = f" at each of {len(targets)} sites" if len(targets) > 1 else ""
         progress.stage(f"Attacking {'up to ' if cap else ''}{planned} runs{where} as the {attacker} attacker")
         progress.expect(planned * len(targets))

@@ -41,8 +41,8 @@ def _number(given: Feature, values: Values, people: NDArray[np.integer], mean: f
     if not np.isfinite([mean, deviation]).all():
         raise InputError(f"Column {given.name!r} holds values too large to add up. Correct or drop them.")
     present = ~np.isnan(values)
-    # Rounding leaves a constant column with a tiny deviation, which must not become its scale.
-    varies = _is_common(present, people) and np.ptp(values[present]) > 0 and deviation > 0
+    # Where nearly all have one value, the mean would give the others' away. That value is then the median.
+    varies = deviation > 0 and _is_common(present & (values != np.median(values[present])), people)
     return Number(
         name=given.name,
         kind="date" if given.kind == "date" else "numeric",

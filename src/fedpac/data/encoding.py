@@ -65,6 +65,11 @@ class Encoding(Section):
         """Centre, scale and choose the categories on the auxiliary records."""
         values = data.features[auxiliary].astype(np.float64, copy=False)
         if data.image_shape:
+            if len(values) < FEWEST_PEOPLE:
+                raise InputError(
+                    f"The encoding would hold the mean of only {len(values)} images, which shows them. "
+                    f"It needs {FEWEST_PEOPLE}: bring more, or give public ones with --auxiliary."
+                )
             return cls(classes=data.classes, columns=(), image=Image.fit(data.image_shape, values), roles=data.roles)
         columns = fit_columns(data.columns, values, auxiliary if data.groups is None else data.groups[auxiliary])
         return cls(classes=data.classes, columns=columns, image=None, roles=data.roles)

@@ -1,5 +1,6 @@
 """One site by itself: the very records that it will train on, and stand-ins for what it does not have."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -12,6 +13,7 @@ from fedpac.data.split import Development, Indices, Records, people_of, take, wi
 from fedpac.errors import InputError
 
 FOLDS = 4
+LEAST_PRIOR, LEAST_PRIOR_OF_A_CLASS = 20, 5  # People. A smaller prior weakens the attack more than the blind guess.
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +28,9 @@ class Fold:
 class Home:
     folds: tuple[Fold, ...]  # Several where the prior must come from the training records themselves.
     stand_in: str  # Where the prior and the peers' records came from, in words.
+    records: Indices  # Those of the data set that are attacked.
+    is_thin: bool  # The prior is too small to confirm anything with.
+    copies: float  # The share of the attacked records that stand again among the site's own, or in the prior.
 
 
 def training_people(data: Dataset, count: int, seed: int, rows: int) -> tuple[Indices, Indices]:
@@ -49,6 +54,17 @@ def _federation(own: Records, known: Records, peers: Sequence[int], name: str, e
     return Development(auxiliary, pool, encoding, (name, *(f"stand-in {number + 1}" for number in range(len(peers)))))
 
 
+def _is_thin(known: Records, attacked_classes: Indices) -> bool:
+    counts = np.bincount(known.person_classes, minlength=attacked_classes.max() + 1)
+    return bool(len(known.rows) < LEAST_PRIOR or counts[attacked_classes].min() < LEAST_PRIOR_OF_A_CLASS)
+
+
+def _copies(own: Records, known: Records) -> float:
+    firsts = [row.tobytes() for row in own.features[own.rows[:, 0]]]
+    counts = Counter([*firsts, *(row.tobytes() for row in known.features)])
+    return float(np.mean([counts[each] > 1 for each in firsts]))
+
+
 def at_home(
     data: Dataset,
     name: str,
@@ -65,20 +81,25 @@ def at_home(
     (chosen, spare), features = people, encoding.apply(data)
     own = take(features, replace(data, sites=None), chosen)
 
-    def fold(known: Records, attacked: NDArray[np.bool_]) -> Fold:
-        return Fold(_federation(own, known, peers, name, encoding), np.pad(attacked, (0, sum(peers))))
-
     everyone = np.ones(len(chosen), dtype=np.bool_)
     if public:
-        known = take(encoding.apply(public), public, people_of(public, 0))
-        return Home((fold(known, everyone),), f"the records of {public.name}")
-    if len(spare) >= len(chosen):
-        return Home((fold(take(features, data, spare), everyone),), "the records that this site does not train on")
-    if len(chosen) == 1:
-        raise InputError("One person alone leaves the attacker no similar records. Give public ones with --auxiliary.")
-    count, turns = min(FOLDS, len(chosen)), own.person_classes.argsort(kind="stable").argsort()
-    folds = (turns % count == number for number in range(count))
+        parts = [(take(encoding.apply(public), public, people_of(public, 0)), everyone)]
+        stand_in = f"the records of {public.name}"
+    elif len(spare) >= max(len(chosen), LEAST_PRIOR):
+        parts, stand_in = [(take(features, data, spare), everyone)], "the records that this site does not train on"
+    elif len(chosen) == 1:
+        raise InputError("One person leaves the attacker too few similar records. Give public ones with --auxiliary.")
+    else:
+        count, turns = min(FOLDS, len(chosen)), own.person_classes.argsort(kind="stable").argsort()
+        folds = (turns % count == number for number in range(count))
+        parts = [(take(features, data, np.concatenate([chosen[~each], spare])), each) for each in folds]
+        stand_in = f"this site's own records, less the 1 in {count} that a trial attacked"
     return Home(
-        tuple(fold(take(features, data, np.concatenate([chosen[~each], spare])), each) for each in folds),
-        f"this site's own records, less the 1 in {count} that a trial attacked",
+        tuple(
+            Fold(_federation(own, known, peers, name, encoding), np.pad(each, (0, sum(peers)))) for known, each in parts
+        ),
+        stand_in,
+        np.sort(chosen[chosen >= 0]),
+        any(_is_thin(known, own.person_classes[each]) for known, each in parts),
+        _copies(own, parts[0][0] if len(parts) == 1 else own.select(np.arange(0))),
     )

@@ -20,6 +20,7 @@ TEST_SHARE = 0.3
 MOST_ROWS = 16  # Of one person. Every person costs as much time as the one with the most.
 LEAST_SITE = 5  # People, which leaves some for each part.
 _MOST_DEALS = 200
+_AUXILIARY, _POOL, _TEST = range(3)
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,6 +126,25 @@ def skewed(data: Dataset, concentration: float, clients: int, seed: int) -> Data
     raise InputError(f"skew {concentration:g} leaves one of {clients} clients nearly empty. Raise it, or use fewer.")
 
 
+def _mend(part: Indices, sites: Indices, labels: Indices, is_row: NDArray[np.bool_], others: list[int]) -> None:
+    """Swap people so that luck leaves no site's class out of its pool, where it would never be attacked, and no
+    class out of the `others`. `labels` and `is_row` are [person, row]."""
+    classes = [((labels == label) & is_row).any(1) for label in np.unique(labels[is_row])]
+    for has in classes:
+        wanted = [(has & (sites == site), _POOL) for site in np.unique(sites[has])] + [(has, each) for each in others]
+        for among, target in wanted:
+            if (part[among] == target).any():
+                continue
+            cells = sites * 3 + part
+            can_leave = (
+                (part != _POOL) if target == _POOL else np.bincount(cells[has], minlength=cells.max() + 1)[cells] > 1
+            )
+            for person in np.flatnonzero(among & can_leave)[:1]:
+                there = np.flatnonzero((sites == sites[person]) & (part == target))
+                commonest = there[labels[there, 0] == np.bincount(labels[there, 0], minlength=1).argmax()]
+                part[commonest[1:2]], part[person] = part[person], target
+
+
 def _parts(data: Dataset, people: Indices, auxiliary_share: float) -> list[Indices]:
     """Each site is cut by itself, so that a small one has its share in every part."""
     sites = np.zeros(len(people), dtype=np.int64) if data.sites is None else data.sites[people[:, 0]]
@@ -136,7 +156,8 @@ def _parts(data: Dataset, people: Indices, auxiliary_share: float) -> list[Indic
             raise InputError(f"Site {name!r} has {len(here)} people, and needs {LEAST_SITE}. Merge it or leave it out.")
         cuts = [round(len(here) * auxiliary_share), round(len(here) * round(pool_end, 9))]
         part[here] = np.searchsorted(cuts, np.arange(len(here)), side="right")
-    return [people[part == number] for number in range(3)]
+    _mend(part, sites, data.labels[people], people >= 0, [_TEST] if not auxiliary_share else [_TEST, _AUXILIARY])
+    return [people[part == number] for number in (_AUXILIARY, _POOL, _TEST)]
 
 
 def _require_one_site_each(data: Dataset) -> None:
@@ -172,8 +193,8 @@ def split(
             raise InputError(f"The auxiliary data {origin.name} has no record of class {data.classes[missing[0]]!r}.")
         if missing.size:
             raise InputError(
-                f"Class {data.classes[missing[0]]!r} has {np.sum(data.labels == missing[0])} records, and the "
-                f"random split left none for the {name} part. Bring more, or merge classes with --positive."
+                f"Class {data.classes[missing[0]]!r} has {np.sum(data.labels == missing[0])} records, which "
+                f"leaves none for the {name} part. Bring more, or merge classes with --positive."
             )
     encoding = encoding or Encoding.fit(source, known.T[known.T >= 0])
     features = encoding.apply(data)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from fedpac.attacks.suite import Suite
 from fedpac.auditing.bench import Bench
-from fedpac.auditing.findings import smallest_site
+from fedpac.auditing.findings import sites_for_pilot
 from fedpac.auditing.selection import choose_suite
 from fedpac.planning.goal import Goal
 from fedpac.planning.noise import Probe, calibrate, trials_needed
@@ -35,8 +35,9 @@ def _probed(attacker: Attacker, ladder: list[Setting]) -> list[Setting]:
 
 def _choose_members(bench: Bench, goal: Goal, ladder: list[Setting], attacker: Attacker, seed: Seed) -> Suite:
     """Beside the informed attacker, who knows more, the server is only tried where it is strongest."""
-    settings = [smallest_site(each) for each in _probed(attacker, ladder)]
-    return choose_suite(bench, settings[-1:] if "informed" in goal.attackers else settings, attacker, seed)
+    rungs = _probed(attacker, ladder)[-1 if "informed" in goal.attackers else 0 :]
+    sites = [site for rung in rungs for site in sites_for_pilot(rung.each_target(), attacker)]
+    return choose_suite(bench, sites, attacker, seed)
 
 
 def _probe(bench: Bench, goal: Goal, suite: Suite, setting: Setting, seed: Seed) -> Probe:

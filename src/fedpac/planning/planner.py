@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from fedpac.auditing.bench import Bench
-from fedpac.auditing.findings import Findings, attacked, can_vouch, conclude
+from fedpac.auditing.findings import Findings, attacked, conclude, is_evidence
 from fedpac.auditing.utility import compare
 from fedpac.data.split import Records
 from fedpac.planning.advice import advise
@@ -16,6 +16,7 @@ from fedpac.planning.outlook import estimate_outlook, outlook_of
 from fedpac.planning.pilot import run_pilot
 from fedpac.planning.samples import Forecaster
 from fedpac.planning.survey import survey
+from fedpac.protections import vouching
 from fedpac.sections import UtilityLoss
 from fedpac.sections.search import Candidate, EncryptionOutlook, MapPoint, PlanStatus
 from fedpac.seeds import Seed
@@ -23,7 +24,6 @@ from fedpac.training.reference import Reference
 from fedpac.training.setting import Setting
 
 _WEAK_ATTACKS = "the attacks are weak even without protection, so they cannot vouch for it"
-_NO_NOISE = "it adds no noise, so a guess at a record can be checked exactly, and a failed attack proves nothing"
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +60,7 @@ class Planned:
 
 
 def _could_pass(goal: Goal) -> bool:
-    return can_vouch(goal.family.template, goal.attackers)
+    return vouching.could_vouch(goal.family.template, goal.attackers)
 
 
 def _search(bench: Bench, goal: Goal, recipe: Setting, reference: Reference, test: Records, seed: Seed) -> Searched:
@@ -74,8 +74,8 @@ def _search(bench: Bench, goal: Goal, recipe: Setting, reference: Reference, tes
         status, reason = "inconclusive", _WEAK_ATTACKS
     elif not certificate.passed:
         status, reason = "not_certified", f"it {certificate.candidates[0].outcome.replace(' ', ' the ')} cap"
-    elif not _could_pass(goal):
-        status, reason = "inconclusive", _NO_NOISE
+    elif not is_evidence(findings.setting, goal.attackers):
+        status, reason = "inconclusive", vouching.REASON
     return Searched(
         goal,
         forecast,
@@ -124,5 +124,8 @@ def find_plan(
         cure = "Use --attacker both." if best.goal.attackers == ("server",) else "Try another --model."
         advice = (f"{_WEAK_ATTACKS.capitalize()}. {cure}",)
     elif best.reason:
-        advice = (f"{best.goal.family.name} is never certified: {best.reason}. Put gaussian+ before it.",)
+        advice = (
+            f"{best.goal.family.name} is not certified: {best.reason}. Lead the chain with gaussian, and cap it with "
+            f"--max-epsilon {vouching.LARGEST_EPSILON} or less.",
+        )
     return Planned(best, searched, bench.alpha, points, outlook, advice)

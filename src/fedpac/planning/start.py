@@ -4,7 +4,6 @@ import math
 from dataclasses import replace
 
 from fedpac.auditing.bench import Bench
-from fedpac.auditing.findings import smallest_site
 from fedpac.auditing.selection import core_suite
 from fedpac.errors import DivergedError
 from fedpac.models.factors import Parameters, inner
@@ -66,7 +65,7 @@ def _choose_clip(
     bench: Bench, goal: Goal, start: Setting, clips: list[float], forecast: Forecaster, seed: Seed
 ) -> Setting:
     """Give each clip the noise that it needs and a rate that suits it, and keep the one that loses least."""
-    site = smallest_site(start)
+    site = min(start.each_target(), key=lambda each: each.attacked.samples)
     probes = [
         Probe(core_suite(bench, site, attacker, seed), site, _ROUGH_TRIALS[attacker]).focused(bench, seed)
         for attacker in goal.attackers[-1:]  # The informed one, where it takes part.
@@ -78,7 +77,11 @@ def _choose_clip(
             setting = forecast.tuned(replace(setting, learning_rate=start.learning_rate * clips[0] / clip))
         try:
             setting, _ = calibrate(
-                bench, goal, setting, [replace(each, setting=smallest_site(setting)) for each in probes], seed
+                bench,
+                goal,
+                setting,
+                [replace(each, setting=replace(setting, target=site.target)) for each in probes],
+                seed,
             )
         except DivergedError as error:
             failure = error

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from fedpac import rounding
 from fedpac.results.kinds import Measured, Plan
-from fedpac.sections import Bound
+from fedpac.sections import Bound, Site
 from fedpac.sections.search import FamilyResult
+from fedpac.terminal_text import aligned
 
 TRUST = (
     "Encryption trusts the server never to get the key, and each site not to hand it over. Every site holds the key "
@@ -52,7 +53,7 @@ def as_table(plan: Plan) -> str:
         )
         for each in plan.families
     ]
-    return _aligned(rows)
+    return _indented(rows)
 
 
 def sites_table(result: Measured) -> str:
@@ -61,14 +62,13 @@ def sites_table(result: Measured) -> str:
     def figure(found: Bound | None) -> str:
         return f"{rounding.estimate(found.mean)} ({rounding.bound(found.upper)})" if found else ""
 
+    def leakage(site: Site) -> tuple[str, str]:
+        return (figure(site.leakage), site.leakage_status or "") if result.leakage.trials else ("not attacked", "")
+
     rows = [("site", "count", "leakage", "its cap" if result.caps else "", "utility loss")]
-    rows += [
-        (each.name, f"{each.samples:,}", figure(each.leakage), each.leakage_status or "", figure(each.utility_loss))
-        for each in result.sites
-    ]
-    return _aligned(rows)
+    rows += [(each.name, f"{each.samples:,}", *leakage(each), figure(each.utility_loss)) for each in result.sites]
+    return _indented(rows)
 
 
-def _aligned(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+def _indented(rows: Sequence[Sequence[str]]) -> str:
+    return "\n".join(f"  {line}" for line in aligned(rows))

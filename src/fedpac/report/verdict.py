@@ -9,6 +9,7 @@ from fedpac.report import comparison
 from fedpac.results.kinds import Audit, Measured, Plan, Result, TrainingRun
 from fedpac.rounding import per_hundred, percent
 from fedpac.sections import GOOD_RUN_SHARE, Caps
+from fedpac.terminal_text import printable
 
 _WEAK_EPSILON = 3.0
 _EMPTY_EPSILON = 20.0
@@ -109,8 +110,8 @@ def _of_plan(plan: Plan) -> Verdict:
         return Verdict(
             "Inconclusive",
             "bad",
-            f"{plan.protection} adds no noise, so that the attacks stayed under the cap is no evidence of privacy. "
-            "Do not treat this setting as safe.",
+            f"{plan.protection} has no noise that a guarantee could rest on, so that the attacks stayed under the cap "
+            "is no evidence of privacy. Do not treat this setting as safe.",
         )
     return Verdict(
         "Not certified",
@@ -133,9 +134,8 @@ def _of_audit(audit: Audit) -> Verdict:
         return Verdict("Measured, not certified", tone, _finding(audit))
     if audit.status == "holds":
         return Verdict("The plan holds", "good", _promise(audit, audit.caps))
-    if audit.leakage.upper <= audit.caps.max_leakage and audit.is_short:
-        short = "The leakage cap holds here, but this site has fewer records than the plan's utility counts on. "
-        return Verdict("Inconclusive", "bad", short + _finding(audit))
+    if audit.reason:
+        return Verdict("Inconclusive", "bad", f"This does not confirm the plan: {audit.reason}. {_finding(audit)}")
     unsure = f"These trials neither confirm nor refute the plan's {_open_questions(audit, audit.caps)}. "
     return Verdict("Inconclusive", "bad", unsure + _finding(audit))
 
@@ -200,7 +200,8 @@ def setting_rows(result: Result) -> list[tuple[str, str]]:
     samples = max(each.samples for each in result.sites) if isinstance(result, Measured) else result.samples_per_client
     rows = [(f"{unit_name(result)} per client", f"{samples:,}"), ("protection", result.protection)]
     if result.dp.noise_deviation:
-        rows.append(("noise", f"deviation {result.dp.noise_deviation:.3g} on each uploaded value"))
+        where = " of a site with that count" if result.scope.sites == "real" or result.scope.skew else ""
+        rows.append(("noise", f"deviation {result.dp.noise_deviation:.3g} on each uploaded value{where}"))
     steps = f" of {training.local_steps} steps" if training.local_steps > 1 else ""
     batches = f", batches of about {training.batch_size}" if training.batch_size else ""
     recipe = f"{training.clients} clients, {training.rounds} rounds{steps}{batches}"
@@ -241,7 +242,7 @@ def as_text(result: Result) -> str:
         blocks.insert(2, comparison.sites_table(result))
     wrap = textwrap.TextWrapper(_WIDTH, "- ", "  ", break_on_hyphens=False)
     if lines := result.notices + (result.advice if isinstance(result, Plan) else ()):
-        blocks.append("\n".join(wrap.fill(line) for line in lines))
+        blocks.append("\n".join(wrap.fill(printable(line)) for line in lines))
     return "\n\n".join(blocks)
 
 

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 
+from fedpac.protections.distort import Distort
 from fedpac.protections.own import Own
+from fedpac.protections.vouching import can_vouch
 from fedpac.sections import GOOD_RUN_SHARE, DifferentialPrivacy, Leakage, Scope
 from fedpac.training.setting import Setting
 from fedpac.training.transcript import hiding_peers
@@ -32,7 +34,7 @@ def _of_epsilon(setting: Setting, dp: DifferentialPrivacy) -> Iterator[str]:
         yield "Epsilon counts on Poisson minibatches that stay as secret as the noise."
 
 
-def _of_attackers(setting: Setting, leakage: Leakage) -> Iterator[str]:
+def _of_attackers(setting: Setting, leakage: Leakage, dp: DifferentialPrivacy) -> Iterator[str]:
     """The warnings that come first."""
     protection = setting.client.protection
     if not leakage.informed:
@@ -42,8 +44,11 @@ def _of_attackers(setting: Setting, leakage: Leakage) -> Iterator[str]:
             yield "Only the server's attack was run. One who knows the other records may rebuild far more."
     if protection.find(Own):
         yield "The attacks know your own protection only by its likelihood. One who can undo more will rebuild more."
-    elif not protection.adds_noise and protection.mechanisms and not protection.is_encrypted:
-        yield "Sparsity and rounding save bytes, and are not privacy: with no noise, a guess can be checked exactly."
+    elif not can_vouch(protection, ["informed"], dp.record_epsilon):
+        if protection.find(Distort):
+            yield "A distortion of fixed norm is not privacy: it lets a guess at a record be checked exactly."
+        if not protection.is_additive:
+            yield "Sparsity and rounding save bytes, and are not privacy: a guess can be checked exactly."
 
 
 def _of_scope(setting: Setting, scope: Scope) -> Iterator[str]:
@@ -69,7 +74,7 @@ def for_measurement(
 ) -> tuple[str, ...]:
     protection = setting.client.protection
     sentences = [
-        *_of_attackers(setting, leakage),
+        *_of_attackers(setting, leakage, dp),
         "The leakage bound covers the rebuilding of a record's features. It does not cover its label, or whether "
         "a person took part: both come far more easily.",
         "Leakage is an average. Single records, or single columns, can come out much better than it suggests.",

@@ -155,7 +155,8 @@ class Audit(Measured):
     status: Literal["measured", "holds", "exceeded", "inconclusive"]
     samples_per_client: PositiveInt
     phase_two: PhaseTwo | None
-    is_short: bool  # A single site has fewer records than the plan counts on.
+    reason: str | None  # Why bounds under the caps do not confirm the plan.
+    checked_records: tuple[PositiveInt, ...]  # At a single site: which of the records that were read, from 1.
 
 
 class TrainingRun(Result):

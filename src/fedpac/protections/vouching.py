@@ -1,0 +1,27 @@
+"""Where an attack's failure can count as evidence."""
+
+from collections.abc import Collection
+
+from fedpac.protections.base import Place
+from fedpac.protections.chain import Chain
+from fedpac.protections.distort import Distort
+from fedpac.sections import Attacker
+
+LARGEST_EPSILON = 100
+REASON = "it has no noise that a guarantee could rest on, so a failed attack may only have searched too little"
+
+
+def could_vouch(protection: Chain, attackers: Collection[Attacker]) -> bool:
+    """Whether enough noise would do. No attacker at all is left where the server sees only ciphertext."""
+    if not attackers or any(each.place == Place.CLIPPED_NOISE for each in protection.mechanisms):
+        return True
+    return "informed" not in attackers and protection.is_additive and protection.adds_noise
+
+
+def can_vouch(protection: Chain, attackers: Collection[Attacker], epsilon: float | None) -> bool:
+    """The attacks grow exact as plain noise fades. Behind compression or a fixed norm they need not, though a guess
+    can be checked exactly, so there the noise must be enough for an epsilon of its own."""
+    if not attackers:
+        return True
+    is_plain = protection.is_additive and not (protection.find(Distort) and "informed" in attackers)
+    return protection.adds_noise if is_plain else epsilon is not None and epsilon <= LARGEST_EPSILON
