@@ -113,6 +113,9 @@ def find_plan(
         outlook = outlook_of(min(measured, key=lambda each: each.client.samples), is_enough=True)
     else:
         outlook = estimate_outlook(findings.setting, best.goal, forecast)
+        if best.status == "certified":  # Less noise needs no more records, whatever the rough forecast says.
+            certified = findings.setting.client.samples
+            outlook = outlook.model_copy(update={"samples": min(outlook.samples or certified, certified)})
 
     def retest(setting: Setting) -> UtilityLoss:
         return compare(bench, forecast.tuned(setting), reference, test, seed.child("advice")).summary()
