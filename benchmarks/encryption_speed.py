@@ -4,21 +4,18 @@ Both run on one thread, sum the same integers, and are checked against the plain
 with as many values in a ciphertext as its modulus holds. It is timed on a sample of its ciphertexts and scaled
 linearly, and is not charged for rounding or serialising. Making keys is timed for neither.
 
-`phe` is under the GPL, so the first run installs it into an environment of its own, build/paillier.
+`phe` is under the GPL, so the first run installs it into an environment of its own, build/peers/paillier.
 
     python benchmarks/encryption_speed.py
 """
 
-import json
 import math
 import statistics
-import subprocess
 import sys
 import time
-import venv
-from pathlib import Path
 
 import numpy as np
+from peers import Peer
 
 from fedpac.encryption.cipher import encrypted_sum, generate_keys
 from fedpac.encryption.fixed_point import FixedPoint
@@ -29,18 +26,7 @@ CASES = [(16, 1), (30, 64)]
 REPEATS = 5
 PEER_KEY_BITS = 2048
 PEER_SAMPLE = 20
-PEER_PACKAGES = ["phe==1.5.0", "gmpy2==2.3.2"]
-HERE = Path(__file__).resolve().parent
-
-
-def peer_python() -> Path:
-    home = HERE.parent / "build" / "paillier"
-    python, ready = home / "bin" / "python", home / ".ready"
-    if not ready.exists():
-        venv.create(home, clear=True, symlinks=True, with_pip=True)
-        subprocess.run([python, "-m", "pip", "install", "--quiet", *PEER_PACKAGES], check=True)
-        ready.touch()
-    return python
+PEER = Peer("paillier", ("phe==1.5.0", "gmpy2==2.3.2"))
 
 
 def peer_width(radix: int) -> int:
@@ -48,19 +34,17 @@ def peer_width(radix: int) -> int:
     return math.floor((PEER_KEY_BITS - 1) / math.log2(radix))
 
 
-def peer_sample_seconds(python: Path, integers: np.ndarray, radix: int) -> float:
+def peer_sample_seconds(integers: np.ndarray, radix: int) -> float:
     width = peer_width(radix)
     sample = integers[:, : PEER_SAMPLE * width]
-    job = json.dumps({"key_bits": PEER_KEY_BITS, "radix": radix, "width": width, "uploads": sample.tolist()})
-    done = subprocess.run([python, HERE / "paillier_peer.py"], input=job, stdout=subprocess.PIPE, text=True, check=True)
-    answer = json.loads(done.stdout)
+    job = {"key_bits": PEER_KEY_BITS, "radix": radix, "width": width, "uploads": sample.tolist()}
+    answer = PEER.run("paillier_peer.py", job)
     if answer["sums"] != sample.sum(axis=0).tolist():
         sys.exit("The peer's sum is wrong.")
     return answer["seconds"]
 
 
 def main() -> None:
-    python = peer_python()
     secret, public = generate_keys()
     uploads = list(np.random.default_rng(0).uniform(-1, 1, (CLIENTS, VALUES)))
     print(f"{VALUES:,} values, {CLIENTS} clients, medians of {REPEATS} alternating repeats\n")
@@ -80,7 +64,7 @@ def main() -> None:
             ours.append(time.perf_counter() - started)
             if not np.array_equal(total, encoding.decode(integers.sum(axis=0))):
                 sys.exit("FedPAC's sum is wrong.")
-            theirs.append(peer_sample_seconds(python, integers, radix) * peer_ciphertexts / PEER_SAMPLE)
+            theirs.append(peer_sample_seconds(integers, radix) * peer_ciphertexts / PEER_SAMPLE)
         our_seconds, their_seconds = statistics.median(ours), statistics.median(theirs)
         our_bytes = len(secret.encrypt(uploads[0], encoding, 0)) / VALUES
         their_bytes = peer_ciphertexts * 2 * PEER_KEY_BITS / 8 / VALUES
