@@ -14,7 +14,7 @@ from fedpac.attacks.suite import CLOSED_FORM, GAUSSIAN_PRIOR, GAUSSIAN_PRIOR_LON
 from fedpac.auditing.run import Run
 from fedpac.cli import main
 from fedpac.errors import DivergedError
-from fedpac.models.factors import flattened, named
+from fedpac.models.factors import flattened
 from fedpac.randomness import TrialStreams
 from fedpac.seeds import Seed
 from fedpac.training.encrypted import cipher_mean
@@ -33,7 +33,7 @@ def test_local_steps_are_federated_averaging_by_torch(wine, batch):
     setting = setting_for(wine, 12, "none", model="mlp:8", rounds=2, clients=3, steps=4, batch=batch)
     for step in rounds_of(wine, setting):
         shared, states = nn.Sequential(nn.Linear(13, 8), nn.ReLU(), nn.Linear(8, 3)), []
-        shared.load_state_dict(named(step.before))
+        shared.load_state_dict(setting.client.network.state(step.before))
         for client in range(3):
             model = copy.deepcopy(shared)
             optimiser = torch.optim.SGD(model.parameters(), setting.learning_rate)
@@ -47,7 +47,9 @@ def test_local_steps_are_federated_averaging_by_torch(wine, batch):
                 (nn.functional.cross_entropy(logits, labels, reduction="sum") / (batch or 12)).backward()
                 optimiser.step()
             states.append(model.state_dict())
-        torch.testing.assert_close(named(step.after), {key: sum(each[key] for each in states) / 3 for key in states[0]})
+        torch.testing.assert_close(
+            setting.client.network.state(step.after), {key: sum(each[key] for each in states) / 3 for key in states[0]}
+        )
 
 
 def test_minibatches_are_poisson_and_an_empty_one_still_gets_its_noise(digits):

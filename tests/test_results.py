@@ -12,11 +12,20 @@ STORED = Path(__file__).parent / "format-1"
 KINDS = {"plan": fedpac.Plan, "audit": fedpac.Audit, "train": fedpac.TrainingRun}
 
 
+def without_new_fields(now, stored):
+    if isinstance(now, dict) and isinstance(stored, dict):
+        return {key: without_new_fields(value, stored[key]) for key, value in now.items() if key in stored}
+    if isinstance(now, list) and isinstance(stored, list):
+        return [without_new_fields(*pair) for pair in zip(now, stored, strict=True)]
+    return now
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_files_of_format_1_open_whole(kind):
     """These files stand for what users have stored. They are never regenerated."""
     result = KINDS[kind].load(STORED)
-    assert json.loads(result.to_json()) == json.loads((STORED / f"{kind}.json").read_text())
+    stored = json.loads((STORED / f"{kind}.json").read_text())
+    assert without_new_fields(json.loads(result.to_json()), stored) == stored
     assert result.protection in str(result) and result.protection in result.to_html()
 
 

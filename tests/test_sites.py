@@ -11,7 +11,7 @@ import fedpac
 from fedpac.auditing.bench import Bench
 from fedpac.auditing.run import Run
 from fedpac.data.split import skewed, split
-from fedpac.models.factors import flattened, named
+from fedpac.models.factors import flattened
 from fedpac.randomness import TrialStreams
 from fedpac.seeds import Seed
 from fedpac.training.encrypted import cipher_mean
@@ -51,10 +51,12 @@ def test_each_site_trains_on_its_own_records_and_weighs_by_its_count(sites):
     for cohort, people in zip(setting.cohorts, deal, strict=True):
         assert set(sites.data.pool.sites[people.flatten()]) == {cohort.site}
     rows, model = torch.cat([each.flatten() for each in deal]), nn.Sequential(nn.Linear(sites.data.width, 2))
-    model.load_state_dict(named(step.before))
+    model.load_state_dict(setting.client.network.state(step.before))
     logits = model(torch.from_numpy(sites.data.pool.features[rows]))
     nn.functional.cross_entropy(logits, torch.from_numpy(sites.data.pool.labels[rows])).backward()
-    torch.testing.assert_close(named(step.mean), {name: each.grad for name, each in model.named_parameters()})
+    torch.testing.assert_close(
+        setting.client.network.state(step.mean), {name: each.grad for name, each in model.named_parameters()}
+    )
 
 
 def test_the_cipher_weighs_unequal_sites_as_the_planner_does(sites):

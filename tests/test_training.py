@@ -11,7 +11,6 @@ from torch import nn
 import fedpac
 from fedpac.data.split import split
 from fedpac.errors import DivergedError
-from fedpac.models.factors import named
 from fedpac.randomness import TrialStreams
 from fedpac.seeds import Seed
 from fedpac.training.federation import checked_rounds, draw_clients
@@ -31,14 +30,14 @@ def test_an_unprotected_federation_is_gradient_descent_on_all_its_records(digits
     setting = setting_for(digits, 20, "none", model="mlp:16,8", rounds=5)
     hands, rounds = run(digits, setting, [0])
     model = nn.Sequential(nn.Linear(64, 16), nn.ReLU(), nn.Linear(16, 8), nn.ReLU(), nn.Linear(8, 10))
-    model.load_state_dict(named(rounds[0].before))
+    model.load_state_dict(setting.client.network.state(rounds[0].before))
     rows, optimiser = hands.flatten().numpy(), torch.optim.SGD(model.parameters(), setting.learning_rate)
     for _ in rounds:
         optimiser.zero_grad()
         logits = model(torch.from_numpy(digits.data.pool.features[rows]))
         nn.functional.cross_entropy(logits, torch.from_numpy(digits.data.pool.labels[rows])).backward()
         optimiser.step()
-    torch.testing.assert_close(named(rounds[-1].after), dict(model.state_dict()))
+    torch.testing.assert_close(setting.client.network.state(rounds[-1].after), dict(model.state_dict()))
 
 
 def test_clients_are_disjoint_and_every_trial_is_fresh(digits):

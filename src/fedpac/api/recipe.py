@@ -7,7 +7,7 @@ from typing import TypeAlias, cast, get_args
 from fedpac import checks, defaults
 from fedpac.api.inputs import Inputs, Sources, federation_inputs, home_inputs
 from fedpac.errors import InputError
-from fedpac.models.dense import DenseNetwork
+from fedpac.models.choice import build_network
 from fedpac.protections.base import Schedule
 from fedpac.protections.chain import Chain
 from fedpac.protections.encrypt import Encrypt
@@ -131,8 +131,8 @@ def check_recipe(
         inputs = federation_inputs(sources, wishes.clients, seeds.split, plan)
         _require_enough(inputs, samples)
     data = inputs.data
-    network = DenseNetwork.parse(_given(wishes.model, defaults.MODEL), data.width, data.classes)
-    client = Client(network, protection, _schedule(wishes, samples, data.pool.rows.shape[1]))
+    network = build_network(_given(wishes.model, defaults.MODEL), data.encoding.shape, data.classes)
+    client = Client(network, protection.naming(network.layout), _schedule(wishes, samples, data.pool.rows.shape[1]))
     rate = checks.within(
         "learning_rate", _given(wishes.learning_rate, usual_learning_rate(client)), *LEARNING_RATE_RANGE
     )

@@ -16,7 +16,7 @@ from fedpac.auditing.trajectory import Trajectory, follow_attack
 from fedpac.data.loading import ReadingOptions, Source
 from fedpac.data.split import Records
 from fedpac.errors import TooLargeError
-from fedpac.models.factors import Parameters, named
+from fedpac.models.factors import Parameters
 from fedpac.protections.spec import Spec
 from fedpac.randomness import TrialStreams
 from fedpac.results import assumptions
@@ -34,7 +34,7 @@ def _model_file(recipe: Recipe, weights: Parameters) -> bytes:
     """The weights, with all that it takes to apply them to raw records."""
     network = recipe.setting.client.network
     about = {"format": FORMAT, "model": network.spec, "encoding": recipe.inputs.data.encoding.model_dump()}
-    return safetensors.torch.save(named(weights), {"fedpac": json.dumps(about)})
+    return safetensors.torch.save(network.state(weights), {"fedpac": json.dumps(about)})
 
 
 def _paper(job: Job, setting: Setting) -> Paper:

@@ -53,16 +53,15 @@ def estimate_constants(bench: Bench, setting: Setting, trajectory: Trajectory, s
             gram = gradients.inner_pairs(gradients)[0, 0]
             squared = gram.diagonal()[:, None] + gram.diagonal() - 2 * gram
             ratios.append((apart / squared.clamp_min(0).sqrt())[is_pair])
-    found, gradients = torch.cat(ratios), network.backpropagate(step.after, records, labels).gradients
-    by_feature = step.after[0][..., :-1].mT @ gradients.errors[0]
+    found, last = torch.cat(ratios), network.backpropagate(step.after, records, labels)
     residual = trajectory.residual
     return Constants(
         c_a=finite(float(found.min())) if len(found) else None,
         c_b=finite(float(found.max())) if len(found) else None,
         c_2=residual and residual * math.sqrt(trajectory.iterations),
         residual=residual,
-        lipschitz_weights=finite(float(gradients.squared_norms.max().sqrt())),
-        lipschitz_features=finite(float(torch.linalg.vector_norm(by_feature, dim=2).max())),
+        lipschitz_weights=finite(float(last.gradients.squared_norms.max().sqrt())),
+        lipschitz_features=finite(float(torch.linalg.vector_norm(last.record_slope(), dim=2).max())),
         max_loss=finite(float(network.losses(step.after, records, labels).max())),
         diameter=diameter(bench.data),
     )

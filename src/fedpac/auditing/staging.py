@@ -52,10 +52,11 @@ def trial_floats(bench: Bench, setting: Setting, suite: Suite) -> int:
     # Auxiliary records are replayed beside the attacked ones, but without their slopes.
     attacked, replayed = people * schedule.rows, max(schedule.samples * schedule.rows, suite.most_replayed(bench.prior))
     steps, parameters = schedule.local_steps, network.parameter_count
-    per_round = steps * ((14 * attacked + 5 * replayed) * sum(network.widths[1:]) + 6 * parameters)
+    per_round = steps * ((14 * attacked + 5 * replayed) * network.record_floats + 6 * parameters)
     if steps > 1 or (suite.attacker == "informed" and not is_factored(setting)):
         written = people if suite.attacker == "informed" else attacked
+        widest = max(block.shape[0] for block in network.layout.blocks)
         pairs = min(written, 2 * written // bench.data.classes + TARGETS_PER_CLASS) * replayed
-        per_round += 8 * written * parameters + 2 * pairs * max(network.widths[1:]) + 3 * replayed * steps**2
+        per_round += 8 * written * parameters + 2 * pairs * widest + 3 * replayed * steps**2
     prior = attacked * bench.data.width * (bench.data.classes + 10)
     return setting.round_floats + setting.rounds * per_round + prior

@@ -79,6 +79,11 @@ class Encoding(Section):
         """The number of features."""
         return len(self.image.means) if self.image else sum(column.width for column in self.columns)
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of one record: an image's, or the number of features."""
+        return self.image.shape if self.image else (self.width,)
+
     def spans(self) -> list[tuple[Column, slice]]:
         """Each column with its features."""
         edges = pairwise(accumulate((column.width for column in self.columns), initial=0))

@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 
 import torch
@@ -11,6 +12,8 @@ from torch import Tensor
 from fedpac import checks
 from fedpac.errors import InputError
 from fedpac.models.factors import Factors, Parameters, dot, times, transposed_times
+from fedpac.models.layout import Layout
+from fedpac.models.network import Network
 from fedpac.randomness import TrialStreams
 
 _WIDEST_LAYER = 4096
@@ -30,8 +33,8 @@ def _with_bias_row(values: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True, eq=False)
-class Backpropagation:
-    """Each record's cross-entropy gradient, and what it takes to differentiate that once more."""
+class DensePass:
+    """A `Backpropagation`. A unit's usual range is taken to be its weights' norm."""
 
     gradients: Factors
     weights: Parameters
@@ -39,13 +42,10 @@ class Backpropagation:
     # Per hidden layer: its value before the ReLU, the ReLU's 0/1 mask, and its error before the mask.
     hidden: tuple[tuple[Tensor, Tensor, Tensor], ...]
 
-    def pull_back(self, slope: Factors, softness: float = 0.0) -> Tensor:
-        """Turn a slope with respect to `gradients` into one with respect to the records.
+    def record_slope(self) -> Tensor:
+        return transposed_times(self.weights[0][..., :-1], self.gradients.errors[0], self.gradients.inputs[0])
 
-        A ReLU's mask is a step, whose true slope of zero hides which way would flip it. With `softness`
-        above zero it gets the slope of a sigmoid whose width is that share of the unit's weight norm.
-        `slope` is overwritten.
-        """
+    def pull_back(self, slope: Factors, softness: float = 0.0) -> Tensor:
         inputs = self.gradients.inputs
         mask_slopes = []
         for layer, (before, mask, unmasked) in enumerate(self.hidden):
@@ -69,7 +69,7 @@ class Backpropagation:
 
 
 @dataclass(frozen=True)
-class DenseNetwork:
+class DenseNetwork(Network):
     """Linear layers with a ReLU between each two. Without hidden layers it is softmax regression."""
 
     widths: tuple[int, ...]  # features, hidden layers, classes
@@ -95,9 +95,21 @@ class DenseNetwork:
         hidden = ",".join(str(width) for width in self.widths[1:-1])
         return f"mlp:{hidden}" if hidden else "linear"
 
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout.sequential(self.widths)
+
     @property
-    def parameter_count(self) -> int:
-        return sum((given + 1) * out for given, out in pairwise(self.widths))
+    def features(self) -> int:
+        return self.widths[0]
+
+    @property
+    def record_floats(self) -> int:
+        return sum(self.widths[1:])
+
+    @property
+    def starts_linear(self) -> bool:
+        return True
 
     def initial(self, streams: TrialStreams) -> Parameters:
         """Fresh weights for each trial, with zero biases.
@@ -126,16 +138,9 @@ class DenseNetwork:
         return inputs, outputs
 
     def logits(self, weights: Parameters, features: Tensor) -> Tensor:
-        """Map [trial, view, feature, record] to [trial, view, class, record]."""
         return self._forward(weights, features)[1][-1]
 
-    def losses(self, weights: Parameters, features: Tensor, labels: Tensor) -> Tensor:
-        """Each record's cross-entropy, as [trial, view, record]."""
-        logits = self.logits(weights, features)
-        return logits.logsumexp(2) - logits.gather(2, labels[:, :, None].expand_as(logits[:, :, :1]))[:, :, 0]
-
-    def backpropagate(self, weights: Parameters, features: Tensor, labels: Tensor) -> Backpropagation:
-        """Differentiate each record's loss. `labels` is [trial, view, record]."""
+    def backpropagate(self, weights: Parameters, features: Tensor, labels: Tensor) -> DensePass:
         inputs, outputs = self._forward(weights, features)
         logits = outputs.pop()
         probabilities = logits.sub_(logits.amax(2, keepdim=True)).exp_()
@@ -151,4 +156,4 @@ class DenseNetwork:
             mask = inputs[layer + 1][:, :, :-1].sign()
             errors.insert(0, unmasked * mask)
             hidden.insert(0, (outputs[layer], mask, unmasked))
-        return Backpropagation(Factors(tuple(errors), tuple(inputs)), weights, probabilities, tuple(hidden))
+        return DensePass(Factors(tuple(errors), tuple(inputs)), weights, probabilities, tuple(hidden))

@@ -14,7 +14,10 @@ import torch
 from torch import Tensor
 
 Parameters: TypeAlias = tuple[Tensor, ...]
-"""Weights, or anything of their shape: per layer [trial, view, out, in + 1], with the bias last."""
+"""Weights, or anything of their shape: per layer [trial, view, out, in + 1], with the bias last.
+
+Any other tensor is a layer with one column, and so with an input of 1: see `layout.Block`.
+"""
 
 
 def total(terms: Iterable[Tensor]) -> Tensor:
@@ -44,15 +47,6 @@ def shaped_like(flat: Tensor, like: Parameters) -> Parameters:
 def side_by_side(parts: Sequence[Parameters]) -> Parameters:
     """Join them along the views."""
     return parts[0] if len(parts) == 1 else tuple(torch.cat(layer, 1) for layer in zip(*parts, strict=True))
-
-
-def named(values: Parameters, trial: int = 0, view: int = 0) -> dict[str, Tensor]:
-    """A copy of one view on the CPU, named as in `nn.Sequential(Linear, ReLU, ..., Linear)`."""
-    state = {}
-    for index, layer in enumerate(values):
-        for name, part in (("weight", layer[trial, view, :, :-1]), ("bias", layer[trial, view, :, -1])):
-            state[f"{2 * index}.{name}"] = part.to("cpu", copy=True, memory_format=torch.contiguous_format)
-    return state
 
 
 def over_steps(tensor: Tensor, rounds: int) -> Tensor:

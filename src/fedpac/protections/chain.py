@@ -1,15 +1,17 @@
 """A protection: the mechanisms that a client applies, in order."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import TypeVar
 
 from fedpac.errors import InputError
-from fedpac.models.dense import DenseNetwork
 from fedpac.models.factors import Parameters
+from fedpac.models.layout import Layout
+from fedpac.models.network import Network
 from fedpac.protections.base import Mechanism, Place, RecordClip, Schedule, Size, Upload
 from fedpac.protections.encrypt import Encrypt
+from fedpac.protections.own import Own
 from fedpac.randomness import Noise
 
 NONE = "none"
@@ -38,6 +40,10 @@ class Chain:
 
     def find(self, kind: type[Kind]) -> Kind | None:
         return next((each for each in self.mechanisms if isinstance(each, kind)), None)
+
+    def naming(self, layout: Layout) -> "Chain":
+        """The same chain, in which a user's own protection sees the tensors by these names."""
+        return Chain(tuple(replace(each, layout=layout) if isinstance(each, Own) else each for each in self.mechanisms))
 
     @property
     def is_encrypted(self) -> bool:
@@ -87,8 +93,8 @@ class Chain:
         """That of the first mechanism, since the others only process its output. Encryption earns none."""
         return self.mechanisms[0].epsilon(schedule, rounds, delta) if self.mechanisms else None
 
-    def upload_bytes(self, network: DenseNetwork, weights: tuple[float, ...]) -> int:
-        size = Size(network.parameter_count, len(network.widths) - 1, weights, network.parameter_count)
+    def upload_bytes(self, network: Network, weights: tuple[float, ...]) -> int:
+        size = Size(network.parameter_count, len(network.layout.blocks), weights, network.parameter_count)
         for each in self.mechanisms:
             size = each.resize(size)
         return math.ceil(size.values * size.bits / 8) + size.overhead

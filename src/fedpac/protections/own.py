@@ -9,7 +9,8 @@ from torch import Tensor
 
 from fedpac import checks
 from fedpac.errors import InputError
-from fedpac.models.factors import Parameters, named
+from fedpac.models.factors import Parameters
+from fedpac.models.layout import Layout
 from fedpac.protections.base import Mechanism, Place, Schedule, Upload
 from fedpac.randomness import Noise
 
@@ -38,19 +39,13 @@ class Protection(ABC):
         """All that an attacker who knows the protection can tell from that upload. Undo whatever can be undone."""
 
 
-def _each(values: Parameters) -> Iterator[tuple[int, dict[str, Tensor]]]:
-    """Each trial's number, with a private copy of each of its views in turn."""
-    for trial in range(values[0].shape[0]):
-        for view in range(values[0].shape[1]):
-            yield trial, named(values, trial, view)
-
-
 @dataclass(frozen=True)
 class Own(Mechanism):
     name = OWN
     place = Place.OWN
 
     protection: Protection
+    layout: Layout | None = None  # Names the tensors. None for a built-in dense model.
 
     def __hash__(self) -> int:
         return id(self.protection)  # A dataclass that is not frozen has no hash.
@@ -60,33 +55,40 @@ class Own(Mechanism):
         """It names the class, and no command accepts it."""
         return f"{OWN}:{type(self.protection).__name__}"
 
+    def _layout(self, like: Parameters) -> Layout:
+        return self.layout or Layout.sequential([like[0].shape[3] - 1, *(layer.shape[2] for layer in like)])
+
+    def _each(self, values: Parameters) -> Iterator[tuple[int, dict[str, Tensor]]]:
+        """Each trial's number, with a private copy of each of its views in turn."""
+        layout = self._layout(values)
+        for trial in range(values[0].shape[0]):
+            for view in range(values[0].shape[1]):
+                yield trial, layout.named(values, trial, view)
+
     def _stacked(self, what: str, given: list[Mapping[str, Tensor]], like: Parameters) -> Parameters:
-        shapes = {name: tuple(each.shape) for name, each in named(like).items()}
+        shapes = self._layout(like).shapes
         for tensors in given:
             if not isinstance(tensors, Mapping) or shapes != {
                 name: tuple(each.shape) if isinstance(each, Tensor) else None for name, each in tensors.items()
             }:
                 raise InputError(f"{type(self.protection).__name__}'s {what} must be tensors of the shapes {shapes}.")
-        parts = [torch.stack([tensors[name] for tensors in given]) for name in shapes]
-        return tuple(
-            torch.cat([weight, bias[..., None]], 2).to(layer).view(layer.shape)
-            for weight, bias, layer in zip(parts[::2], parts[1::2], like, strict=True)
-        )
+        packed = self._layout(like).pack({name: torch.stack([tensors[name] for tensors in given]) for name in shapes})
+        return tuple(each.to(layer).view(layer.shape) for each, layer in zip(packed, like, strict=True))
 
     def send(self, upload: Upload, schedule: Schedule, noise: Noise) -> Upload:
-        sent = [self.protection.distort(update, noise.generator(trial)) for trial, update in _each(upload.values)]
+        sent = [self.protection.distort(update, noise.generator(trial)) for trial, update in self._each(upload.values)]
         return replace(upload, values=self._stacked("distorted update", sent, upload.values))
 
     def undo(self, upload: Upload) -> Upload:
         like, owner = upload.values, type(self.protection).__name__
-        stated = [self.protection.likelihood(each) for _, each in _each(like)]
+        stated = [self.protection.likelihood(each) for _, each in self._each(like)]
         if not all(isinstance(each, Likelihood) for each in stated):
             raise InputError(f"{owner}'s likelihood must return a fedpac.Likelihood.")
         deviations = [checks.within(f"{owner}'s deviation", each.deviation, 0, 1e9) for each in stated]
         variance = upload.variance + like[0].new_tensor(deviations).square().view(*like[0].shape[:2], 1, 1)
         slack = upload.slack
         if any(each.slack is not None for each in stated):
-            zeros = {name: torch.zeros_like(each) for name, each in named(like).items()}
+            zeros = {name: torch.zeros(shape) for name, shape in self._layout(like).shapes.items()}
             own = self._stacked("slack", [zeros if each.slack is None else each.slack for each in stated], like)
             if not all((layer >= 0).all() for layer in own):
                 raise InputError(f"{owner}'s slack must be zero or more.")

@@ -120,6 +120,7 @@ class Training(Section):
     batch_size: PositiveInt | None
     rows_per_person: PositiveInt  # The most that are used.
     learning_rate: PositiveFloat
+    model_fingerprint: str | None = None  # Pins a user's own model.
 
 
 class DifferentialPrivacy(Section):

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from fedpac.models.dense import Backpropagation, DenseNetwork
 from fedpac.models.factors import Factors, Parameters, total
+from fedpac.models.network import Backpropagation, Network
 from fedpac.protections.base import Schedule, Upload
 from fedpac.protections.chain import Chain
 from fedpac.randomness import Noise
@@ -57,7 +57,7 @@ class Walk:
 class Client:
     """The recipe that a site follows, all of it known to the attacker."""
 
-    network: DenseNetwork
+    network: Network
     protection: Chain
     schedule: Schedule
 

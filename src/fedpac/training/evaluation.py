@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedpac.data.split import Records
-from fedpac.models.dense import DenseNetwork
 from fedpac.models.factors import Parameters
+from fedpac.models.network import Network
 from fedpac.sections import Metric
 from fedpac.training.federation import is_finite
 
@@ -26,13 +26,13 @@ def _blocks(weights: Parameters, records: Records) -> Iterator[tuple[Tensor, Ten
     return zip(features.T.expand(runs, 1, -1, -1).split(_BLOCK, 3), labels[None, None].split(_BLOCK, 2), strict=True)
 
 
-def mistakes(network: DenseNetwork, weights: Parameters, records: Records) -> Mistakes:
+def mistakes(network: Network, weights: Parameters, records: Records) -> Mistakes:
     """As [run, record]. A run that diverged gets every record wrong."""
     wrong = [network.logits(weights, features).argmax(2) != labels for features, labels in _blocks(weights, records)]
     return np.asarray((torch.cat(wrong, 2)[:, 0] | ~is_finite(weights)[:, None]).cpu().numpy(), dtype=np.float64)
 
 
-def held_out_losses(network: DenseNetwork, weights: Parameters, records: Records) -> Tensor:
+def held_out_losses(network: Network, weights: Parameters, records: Records) -> Tensor:
     """As [run, record]."""
     return torch.cat([network.losses(weights, *block) for block in _blocks(weights, records)], 2)[:, 0]
 

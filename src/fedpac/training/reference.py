@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from fedpac.data.split import Development, Records
 from fedpac.engine import Engine
-from fedpac.models.dense import DenseNetwork
 from fedpac.models.factors import Parameters
+from fedpac.models.network import Network
 from fedpac.protections.base import Schedule
 from fedpac.protections.chain import UNPROTECTED
 from fedpac.randomness import TrialStreams
@@ -33,7 +33,7 @@ _MOST_ROUNDS = 3000
 
 @dataclass(frozen=True, eq=False)
 class Reference:
-    network: DenseNetwork
+    network: Network
     weights: Parameters  # [seed, 1, ...]
 
     def mistakes(self, records: Records) -> Mistakes:
@@ -72,7 +72,7 @@ def _train(
     return np.concatenate(errors), tuple(torch.cat(layer) for layer in zip(*weights, strict=True))
 
 
-def train_reference(engine: Engine, network: DenseNetwork, data: Development, metric: Metric, seed: Seed) -> Reference:
+def train_reference(engine: Engine, network: Network, data: Development, metric: Metric, seed: Seed) -> Reference:
     """Rank the rates on short runs, then train several fresh seeds in full.
 
     A high rate can win on one seed and wreck the next, and a weak reference would hide utility loss. So

@@ -88,6 +88,7 @@ class Setting:
             batch_size=self.client.schedule.batch_size,
             rows_per_person=self.client.schedule.rows,
             learning_rate=self.learning_rate,
+            model_fingerprint=self.client.network.fingerprint,
         )
 
     @property
@@ -99,4 +100,7 @@ class Setting:
         """About how many numbers one round of one run keeps in memory."""
         network, schedule = self.client.network, self.client.schedule
         records = sum(self.counts) * schedule.rows
-        return 4 * (records * sum(network.widths) + self.clients * schedule.local_steps * network.parameter_count)
+        return 4 * (
+            records * (network.features + network.record_floats)
+            + self.clients * schedule.local_steps * network.parameter_count
+        )
