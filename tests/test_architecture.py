@@ -20,7 +20,7 @@ FLOORS = [
         "seeds",
         "terminal_text",
     },
-    {"data", "encryption", "models", "protections", "engine", "randomness"},
+    {"data", "encryption", "models", "protections", "engine", "randomness", "secure_noise"},
     {"training"},
     {"attacks"},
     {"auditing"},

@@ -16,8 +16,11 @@ class Noise(Protocol):
     def normal_like(self, tensor: Tensor) -> Tensor:
         """Fresh standard normal values, in the shape of `tensor`."""
 
-    def laplace_like(self, tensor: Tensor) -> Tensor:
-        """Fresh Laplace values of scale 1, in the shape of `tensor`."""
+    def plus_normal(self, tensor: Tensor, deviation: float) -> Tensor:
+        """`tensor` with fresh normal noise. The addition is the source's, since a secure one must round the sum."""
+
+    def plus_laplace(self, tensor: Tensor, scale: float) -> Tensor:
+        """Likewise with Laplace noise."""
 
     def bernoulli(self, chance: float, *shape: int) -> Tensor:
         """Ones with that chance and zeros otherwise, as [trial, *shape]."""
@@ -45,9 +48,13 @@ class TrialStreams:
     def normal_like(self, tensor: Tensor) -> Tensor:
         return self.normal(*tensor.shape[1:])
 
-    def laplace_like(self, tensor: Tensor) -> Tensor:
+    def plus_normal(self, tensor: Tensor, deviation: float) -> Tensor:
+        return tensor.add(self.normal_like(tensor), alpha=deviation)
+
+    def plus_laplace(self, tensor: Tensor, scale: float) -> Tensor:
         first, second, third, fourth = self.normal(4, *tensor.shape[1:]).unbind(1)
-        return (first * second).addcmul_(third, fourth)  # This sum of products of normal values is Laplace.
+        # This sum of products of normal values is Laplace.
+        return tensor.add((first * second).addcmul_(third, fourth), alpha=scale)
 
     def bernoulli(self, chance: float, *shape: int) -> Tensor:
         """Not from the noise's stream, so that a run with and without noise draws the same minibatches."""

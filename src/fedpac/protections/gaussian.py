@@ -15,7 +15,7 @@ LARGEST_MULTIPLIER = 1e6
 
 
 def _noised(values: Parameters, deviation: float, noise: Noise) -> Parameters:
-    return tuple(layer.add(noise.normal_like(layer), alpha=deviation) for layer in values)
+    return tuple(noise.plus_normal(layer, deviation) for layer in values)
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ class Laplace(Mechanism):
 
     def disturb_step(self, gradient: Parameters, schedule: Schedule, noise: Noise) -> Parameters:
         scale = self.clip * self.multiplier / schedule.divisor
-        return tuple(layer.add(noise.laplace_like(layer), alpha=scale) for layer in gradient)
+        return tuple(noise.plus_laplace(layer, scale) for layer in gradient)
 
     def send(self, upload: Upload, schedule: Schedule, noise: Noise) -> Upload:
         return replace(upload, variance=self.deviation(schedule, 0) ** 2)
