@@ -16,7 +16,7 @@ import torch
 
 from fedpac.cli import main
 from fedpac.encryption.cipher import PublicKey, encrypted_sum, generate_keys
-from fedpac.encryption.envelope import open_envelope
+from fedpac.encryption.envelope import Stamp, open_envelope
 from fedpac.encryption.fixed_point import FixedPoint
 from fedpac.encryption.key_files import read_keys, read_public_key, read_secret_key, write_keys
 from fedpac.errors import InputError
@@ -297,8 +297,8 @@ def test_files_of_format_1_still_open():
     assert read_public_key(STORED / "public.key").add([upload]) == upload
     opened = open_envelope(upload)
     assert (opened.header.bits, opened.header.range, opened.header.shape, opened.members) == (16, 1, (3, 0), {1})
-    with pytest.raises(InputError, match="format 2"):
-        open_envelope(upload[:8] + b"\2" + upload[9:])
+    with pytest.raises(InputError, match="format 3"):
+        open_envelope(upload[:8] + b"\3" + upload[9:])
 
 
 def test_the_command_writes_a_pair_and_the_secret_is_private_from_its_creation(tmp_path, monkeypatch, capsys):
@@ -360,3 +360,19 @@ def test_help_and_the_encoding_import_neither_torch_nor_tenseal():
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True)
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_a_ciphertext_from_another_round_or_run_is_refused():
+    secret, public = generate_keys()
+    encoding, now = FixedPoint(16, 1, (0.5, 0.5)), Stamp("ab" * 16, 2)
+    first, second = (secret.encrypt([0.5], encoding, client, now) for client in range(2))
+    assert secret.decrypt(public.add([first, second]), encoding, now) == pytest.approx([0.5], abs=1e-4)
+    for other in (Stamp(now.run, 1), Stamp("cd" * 16, 2), None):
+        stale = [secret.encrypt([0.5], encoding, client, other) for client in range(2)]
+        with pytest.raises(InputError, match="left over"):
+            public.add([first, stale[1]])
+        with pytest.raises(InputError, match="left over"):
+            secret.decrypt(public.add(stale), encoding, now)
+        restamped = replace(open_envelope(public.add(stale)), header=open_envelope(first).header)
+        with pytest.raises(InputError, match="does not decrypt"):
+            secret.decrypt(restamped.to_bytes(), encoding, now)

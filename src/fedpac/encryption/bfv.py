@@ -24,7 +24,9 @@ def _tenseal() -> Any:
     try:
         import tenseal
     except ImportError:
-        raise FedPACError("Encryption needs TenSEAL. Install the extra: pip install 'fedpac[encrypt]'") from None
+        raise FedPACError(
+            "Encryption needs TenSEAL, from the extra fedpac[encrypt]. In FedPAC's folder: pip install '.[encrypt]'"
+        ) from None
     return tenseal
 
 
@@ -87,6 +89,10 @@ class Context:
     def encrypt(self, slots: NDArray[np.int64]) -> bytes:
         """Encrypt exactly DEGREE slots. Given more, TenSEAL prints a warning on stdout."""
         return bytes(_tenseal().bfv_vector(self._context, slots).serialize())
+
+    def require_chunk(self, chunk: bytes) -> None:
+        with _refusing_damage():
+            self._load(chunk)
 
     def add(self, chunks: Sequence[bytes]) -> bytes:
         with _refusing_damage():

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fedpac.encryption import bfv
-from fedpac.encryption.envelope import Envelope, Header, damaged, open_envelope
+from fedpac.encryption.envelope import Envelope, Header, Stamp, damaged, open_envelope
 from fedpac.encryption.fixed_point import FixedPoint
 from fedpac.encryption.parameters import PLAIN_MODULUS, VALUE_SLOTS
 from fedpac.errors import InputError
@@ -18,9 +18,9 @@ def _digest(content: bytes) -> bytes:
     return hashlib.sha256(content).digest()[:16]
 
 
-def _header(fingerprint: str, encoding: FixedPoint, shape: tuple[int, ...]) -> Header:
+def _header(fingerprint: str, encoding: FixedPoint, shape: tuple[int, ...], stamp: Stamp | None) -> Header:
     weights = _digest(np.array(encoding.weights, dtype="<f8").tobytes())
-    return Header(fingerprint, encoding.bits, encoding.range, len(encoding.weights), weights, shape)
+    return Header(fingerprint, encoding.bits, encoding.range, len(encoding.weights), weights, shape, stamp)
 
 
 def _check_values(header: Header, clients: Iterable[int], chunks: int) -> NDArray[np.int64]:
@@ -56,20 +56,20 @@ class SecretKey:
             raise InputError("This is a public key, which cannot encrypt or decrypt. Clients need secret.key.")
         self.fingerprint = _digest(serialised).hex()
 
-    def encrypt(self, values: ArrayLike, encoding: FixedPoint, client: int) -> bytes:
+    def encrypt(self, values: ArrayLike, encoding: FixedPoint, client: int, stamp: Stamp | None = None) -> bytes:
         """Weight, round, pack and encrypt one client's values, of any shape. Clients count from 0."""
         integers = encoding.encode(values, client)
-        header, count = _header(self.fingerprint, encoding, integers.shape), encoding.chunk_count(integers.size)
+        header, count = _header(self.fingerprint, encoding, integers.shape, stamp), encoding.chunk_count(integers.size)
         slots = encoding.pack(integers)
         rows = np.pad(slots, (0, -slots.size % VALUE_SLOTS)).reshape(count, VALUE_SLOTS)
         rows = np.column_stack([rows, _check_values(header, [int(client)], count)])
         return Envelope(header, frozenset([int(client)]), tuple(map(self._context.encrypt, rows))).to_bytes()
 
-    def decrypt(self, total: bytes, encoding: FixedPoint) -> NDArray[np.float64]:
+    def decrypt(self, total: bytes, encoding: FixedPoint, stamp: Stamp | None = None) -> NDArray[np.float64]:
         """The weighted mean of the uploads, in their shape, from the sum of every client's ciphertext."""
         opened = _open(total, self.fingerprint)
         header, size = opened.header, math.prod(opened.header.shape)
-        header.require(_header(self.fingerprint, encoding, header.shape))
+        header.require(_header(self.fingerprint, encoding, header.shape, stamp))
         if missing := sorted(set(range(header.clients)) - opened.members):
             raise InputError(
                 f"The sum lacks {len(missing):,} of its {header.clients:,} clients, first client {missing[0]}, so its "
@@ -92,6 +92,15 @@ class PublicKey:
         if self._context.has_secret:
             raise InputError("This holds the secret key, which the server must never have. Give it public.key.")
         self.fingerprint = fingerprint
+
+    def require_upload(self, upload: bytes, encoding: FixedPoint, size: int, client: int, stamp: Stamp) -> None:
+        """Check all that can be seen without the secret key, so that a fault is laid at its sender's door."""
+        opened = _open(upload, self.fingerprint)
+        opened.header.require(_header(self.fingerprint, encoding, (size,), stamp))
+        if opened.members != {client} or len(opened.chunks) != encoding.chunk_count(size):
+            raise damaged(f"it is not client {client}'s upload of {size:,} values")
+        for chunk in opened.chunks:
+            self._context.require_chunk(chunk)
 
     def add(self, ciphertexts: Iterable[bytes]) -> bytes:
         """Add uploads, or sums of them, in any order."""

@@ -9,12 +9,24 @@ import numpy as np
 from fedpac.encryption.parameters import LARGEST_CHUNK_BYTES, MOST_CLIENTS
 from fedpac.errors import InputError
 
-FORMAT = 1
+FORMAT = 2  # Format 1 has no stamp.
 _MAGIC = b"FedPACct"
 _START = struct.Struct("<8sH")  # magic, format
 _FIELDS = struct.Struct("<16sBdI16sB")  # fingerprint, bits, range, clients, weights' digest, axes
+_STAMP = struct.Struct("<16sI")  # run, round
 _WORD = struct.Struct("<I")
 _MOST_AXES = 64  # NumPy's limit.
+
+
+@dataclass(frozen=True)
+class Stamp:
+    """The round that a ciphertext belongs to, so that one left over from another is not taken for it."""
+
+    run: str  # 16 bytes in hex.
+    round: int
+
+    def __str__(self) -> str:
+        return f"round {self.round} of run {self.run}"
 
 
 @dataclass(frozen=True)
@@ -27,12 +39,19 @@ class Header:
     clients: int
     weights_digest: bytes
     shape: tuple[int, ...]
+    stamp: Stamp | None = None
 
     def to_bytes(self) -> bytes:
         fields = (bytes.fromhex(self.fingerprint), self.bits, self.range, self.clients, self.weights_digest)
-        return _FIELDS.pack(*fields, len(self.shape)) + b"".join(map(_WORD.pack, self.shape))
+        stamp = _STAMP.pack(bytes.fromhex(self.stamp.run), self.stamp.round) if self.stamp else b""
+        return _FIELDS.pack(*fields, len(self.shape)) + b"".join(map(_WORD.pack, self.shape)) + stamp
 
     def require(self, expected: "Header") -> None:
+        if self.stamp != expected.stamp:
+            raise InputError(
+                f"A ciphertext belongs to {self.stamp or 'no round'}, where {expected.stamp or 'no round'} is "
+                "expected. It may be left over from an earlier one."
+            )
         for name, found, wanted in (
             ("shape", self.shape, expected.shape),
             ("bits", self.bits, expected.bits),
@@ -57,7 +76,8 @@ class Envelope:
     def to_bytes(self) -> bytes:
         present = np.zeros(self.header.clients, dtype=bool)
         present[list(self.members)] = True
-        parts = [_START.pack(_MAGIC, FORMAT), self.header.to_bytes(), np.packbits(present).tobytes()]
+        start = _START.pack(_MAGIC, FORMAT if self.header.stamp else 1)
+        parts = [start, self.header.to_bytes(), np.packbits(present).tobytes()]
         for chunk in self.chunks:
             parts += [_WORD.pack(len(chunk)), chunk]
         body = b"".join(parts)
@@ -66,7 +86,7 @@ class Envelope:
 
 def largest_size(chunks: int, clients: int) -> int:
     """The most bytes that an envelope takes, whatever its shape."""
-    header = _START.size + _FIELDS.size + _MOST_AXES * _WORD.size + (clients + 7) // 8
+    header = _START.size + _FIELDS.size + _MOST_AXES * _WORD.size + _STAMP.size + (clients + 7) // 8
     return header + chunks * (_WORD.size + LARGEST_CHUNK_BYTES) + _WORD.size
 
 
@@ -78,9 +98,9 @@ def open_envelope(content: bytes) -> Envelope:
     if not isinstance(content, bytes) or len(content) < _START.size or not content.startswith(_MAGIC):
         raise InputError("This is not a FedPAC ciphertext. Pass the bytes that encrypt or add returned.")
     _, version = _START.unpack_from(content)
-    if version != FORMAT:
+    if not 1 <= version <= FORMAT:
         raise InputError(
-            f"A ciphertext has format {version}, and this FedPAC reads {FORMAT}. Run the same FedPAC at every site."
+            f"A ciphertext has format {version}, and this FedPAC reads up to {FORMAT}. Run the same one at every site."
         )
     body = memoryview(content)[: -_WORD.size]
     if _WORD.pack(zlib.crc32(body)) != content[-_WORD.size :]:
@@ -100,7 +120,9 @@ def open_envelope(content: bytes) -> Envelope:
     fingerprint, bits, limit, clients, digest, axes = _FIELDS.unpack(take(_FIELDS.size))
     if clients > MOST_CLIENTS or axes > _MOST_AXES:
         raise damaged(f"it claims {clients:,} clients and {axes} axes")
-    header = Header(fingerprint.hex(), bits, limit, clients, digest, tuple(take_word() for _ in range(axes)))
+    shape = tuple(take_word() for _ in range(axes))
+    stamp = Stamp(take(16).hex(), take_word()) if version > 1 else None
+    header = Header(fingerprint.hex(), bits, limit, clients, digest, shape, stamp)
     present = np.unpackbits(np.frombuffer(take((clients + 7) // 8), dtype=np.uint8), count=clients)
     if not present.any():
         raise damaged("it names no client")
