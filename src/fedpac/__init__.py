@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from fedpac.api.audit import audit
     from fedpac.api.inspect import Inspection, inspect
     from fedpac.api.plan import plan
+    from fedpac.api.predict import Predictions, predict
     from fedpac.api.train import train
     from fedpac.data.dataset import Dataset
     from fedpac.data.loading import load
@@ -25,12 +26,14 @@ __all__ = [
     "Inspection",
     "Likelihood",
     "Plan",
+    "Predictions",
     "Protection",
     "TrainingRun",
     "audit",
     "inspect",
     "load",
     "plan",
+    "predict",
     "stats",
     "theory",
     "train",
@@ -41,6 +44,8 @@ _HOMES = {
     "audit": "api.audit",
     "plan": "api.plan",
     "train": "api.train",
+    "predict": "api.predict",
+    "Predictions": "api.predict",
     "inspect": "api.inspect",
     "Inspection": "api.inspect",
     "load": "data.loading",

@@ -1,15 +1,12 @@
 """`fedpac.train`."""
 
-import json
 from os import PathLike
 from typing import Unpack
-
-import safetensors.torch
 
 from fedpac import checks, defaults
 from fedpac.api.inputs import Sources
 from fedpac.api.job import Job, start_job
-from fedpac.api.recipe import PlanSource, Recipe, Wishes, check_recipe
+from fedpac.api.recipe import PlanSource, Wishes, check_recipe
 from fedpac.auditing.distortion import measure_distortion
 from fedpac.auditing.study import paper_measures, usual_server
 from fedpac.auditing.trajectory import Trajectory, follow_attack
@@ -22,19 +19,12 @@ from fedpac.randomness import TrialStreams
 from fedpac.results import assumptions
 from fedpac.results.integrity import require_unedited
 from fedpac.results.kinds import TrainingRun
-from fedpac.results.storage import FORMAT
+from fedpac.results.model_file import TrainedModel
 from fedpac.sections.paper import Paper
 from fedpac.training.encrypted import cipher_mean
 from fedpac.training.evaluation import constant_mistakes, error_rates, mistakes
 from fedpac.training.federation import checked_rounds, draw_clients
 from fedpac.training.setting import Setting
-
-
-def _model_file(recipe: Recipe, weights: Parameters) -> bytes:
-    """The weights, with all that it takes to apply them to raw records."""
-    network = recipe.setting.client.network
-    about = {"format": FORMAT, "model": network.spec, "encoding": recipe.inputs.data.encoding.model_dump()}
-    return safetensors.torch.save(network.state(weights), {"fedpac": json.dumps(about)})
 
 
 def _paper(job: Job, setting: Setting) -> Paper:
@@ -111,5 +101,5 @@ def train(
             paper=_paper(job, setting),
             assumptions=assumptions.for_training(setting, setting.privacy(recipe.delta)),
         )
-        result._model = _model_file(recipe, step.after)
+        result._model = TrainedModel(setting.client.network, step.after, result.encoding).to_bytes()
         return job.deliver(result)

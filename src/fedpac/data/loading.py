@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     import pandas
     import torch
 
-__all__ = ["ReadingOptions", "Source", "load", "load_like"]
+    from fedpac.data.reading.to_predict import Cases
+
+__all__ = ["ReadingOptions", "Source", "load", "load_cases", "load_like"]
 
 Source: TypeAlias = Union[
     Dataset,
@@ -87,6 +89,22 @@ def load_like(data: Source, layout: Layout, **keywords: Unpack[ReadingOptions]) 
     return _read(data, options, layout)
 
 
+def load_cases(data: Source | ArrayLike, layout: Layout, **keywords: Unpack[ReadingOptions]) -> "Cases":
+    """Read records for a trained model. Unlike `load_like`, it needs no labels and leaves out no row."""
+    from fedpac.data.reading.to_predict import loaded_cases, read_cases
+
+    options = checked(keywords)
+    if isinstance(data, Dataset):
+        _require_none(options)
+        return loaded_cases(data, layout)
+    return read_cases(_alone(data), options, layout)
+
+
+def _alone(data: Any) -> Any:
+    """A command gives a list, even of one built-in name."""
+    return data[0] if isinstance(data, list | tuple) and len(data) == 1 and isinstance(data[0], str) else data
+
+
 def _require_none(options: Options) -> None:
     if given := [name for name, value in vars(options).items() if value != getattr(Options, name)]:
         raise InputError(f"This Dataset is already loaded. Give {', '.join(given)} to the fedpac.load that reads it.")
@@ -97,8 +115,6 @@ def _read(data: Source, options: Options, layout: Layout | None) -> Dataset:
     from fedpac.data.reading.sources import BUILT_IN, read_sources
     from fedpac.data.reading.table import Log
 
-    if isinstance(data, list | tuple) and len(data) == 1 and isinstance(data[0], str):
-        data = data[0]
-    log = Log()
+    data, log = _alone(data), Log()
     tables, sites = read_sources(data, options, log)
     return replace(assemble(tables, sites, options, layout, log), public=isinstance(data, str) and data in BUILT_IN)

@@ -24,28 +24,17 @@ def _unique_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
     return fields
 
 
-def read_result(path: Path, model: type[Loaded], kind: str) -> Loaded:
-    """Read `kind`.json, given the file or its folder. JSON's own reader detects UTF-16 and a BOM."""
-    name = repr(str(path))
+def parse_section(content: str | bytes, name: str, model: type[Loaded], kind: str) -> Loaded:
+    """`name` says where the JSON came from. JSON's own reader detects UTF-16 and a BOM."""
     try:
-        path = path / f"{kind}.json" if path.is_dir() else path
-        name = repr(str(path))
-        with path.open("rb") as file:
-            content = file.read(_LARGEST_FILE + 1)
-        if len(content) > _LARGEST_FILE:
-            raise InputError(f"{name} is over {_LARGEST_FILE // 2**20} MB, so it is not a FedPAC {kind}.")
         fields = json.loads(content, object_pairs_hook=_unique_keys)
-    except InputError:
-        raise
-    except OSError as error:
-        raise InputError(f"Cannot read {name}: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{name} is not valid JSON: {error}.") from None
     if not isinstance(fields, dict) or type(version := fields.get("format")) is not int:
         raise InputError(f"{name} is not a FedPAC {kind}: it has no format version that is a whole number.")
     if version > FORMAT:
         raise InputError(f"{name} has format {version}, and this FedPAC reads up to {FORMAT}. Upgrade FedPAC.")
-    if fields.get("kind") != kind:
+    if "kind" in model.model_fields and fields.get("kind") != kind:
         raise InputError(f"{name} is not a FedPAC {kind}: its kind is {fields.get('kind')!r}.")
     try:
         return model.model_validate_json(json.dumps(fields), strict=True)
@@ -53,3 +42,18 @@ def read_result(path: Path, model: type[Loaded], kind: str) -> Loaded:
         first = error.errors()[0]
         where = ".".join(str(part) for part in first["loc"]) or "its content"
         raise InputError(f"{name} is damaged at {where}: {first['msg']}.") from None
+
+
+def read_result(path: Path, model: type[Loaded], kind: str) -> Loaded:
+    """Read `kind`.json, given the file or its folder."""
+    name = repr(str(path))
+    try:
+        path = path / f"{kind}.json" if path.is_dir() else path
+        name = repr(str(path))
+        with path.open("rb") as file:
+            content = file.read(_LARGEST_FILE + 1)
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read {name}: {getattr(error, 'strerror', error)}.") from None
+    if len(content) > _LARGEST_FILE:
+        raise InputError(f"{name} is over {_LARGEST_FILE // 2**20} MB, so it is not a FedPAC {kind}.")
+    return parse_section(content, name, model, kind)

@@ -55,6 +55,8 @@ def from_arrays(name: str, x: object, y: object, log: Log) -> Table:
 
 
 def label_cells(y: object, records: int, log: Log) -> Cells:
+    if y is None:
+        return pa.nulls(records, pa.string())
     try:
         given = _array(np.array(y, dtype=object) if isinstance(y, list | tuple) and _has_text(y) else y)
     except (TypeError, ValueError):
@@ -125,11 +127,11 @@ def from_torch(dataset: Any, log: Log) -> Table:
     return from_arrays("your data", np.stack(xs), ys, log)
 
 
-def read_npz(name: str, archive: zipfile.ZipFile, log: Log) -> Table:
+def read_npz(name: str, archive: zipfile.ZipFile, needs_labels: bool, log: Log) -> Table:
     members = {member.removesuffix(".npy").lower(): member for member in archive.namelist()}
-    if not {"x", "y"} <= members.keys():
+    if "x" not in members or (needs_labels and "y" not in members):
         raise InputError(f"{name!r} must hold arrays called x and y, not {listed(list(members))}.")
-    x, y = (_member(name, archive, members[key]) for key in "xy")
+    x, y = (_member(name, archive, members[key]) if key in members else None for key in "xy")
     try:
         return from_arrays(name, x, y, log)
     except InputError as error:

@@ -24,13 +24,13 @@ def assemble(tables: list[Table], sources: list[str], options: Options, layout: 
     casting = cast(tables, options, layout, log)
     limits.require_table("The data", sum(map(len, tables)), len(casting.columns))
     source = np.repeat(np.arange(len(tables), dtype=np.int64), list(map(len, tables)))
-    found = _role_words(tables, casting, options)
+    found = role_words(tables, casting, options)
     kept = _complete_rows(tables, source, found, log)
     origins = [Origin(table, np.flatnonzero(kept[source == at]), options) for at, table in enumerate(tables)]
     missing = {
         column: _count_missing(column, tables, options) for column in casting.columns if column not in casting.features
     }
-    found = {role: _among(each, kept) for role, each in found.items()}
+    found = {role: among(each, kept) for role, each in found.items()}
     source = source[kept]
 
     def place(row: int) -> str:
@@ -90,7 +90,7 @@ def _person_key(text: str) -> str:
     return "" if key in NO_VALUE else (key.lstrip("0") or "0") if key.isdecimal() else key
 
 
-def _role_words(tables: list[Table], casting: Casting, options: Options) -> dict[str, Words]:
+def role_words(tables: list[Table], casting: Casting, options: Options) -> dict[str, Words]:
     def read(parts: list[Cells], key: Callable[[str], str]) -> Words:
         return words([cleaned(cells, options.missing) for cells in parts], key)
 
@@ -126,7 +126,7 @@ def _complete_rows(
     return kept
 
 
-def _among(column: Words, kept: NDArray[np.bool_]) -> Words:
+def among(column: Words, kept: NDArray[np.bool_]) -> Words:
     seen, codes = np.unique(column.codes[kept], return_inverse=True)
     return replace(column, names=tuple(column.names[code] for code in seen), codes=codes.astype(np.int64))
 

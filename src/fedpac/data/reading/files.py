@@ -59,7 +59,7 @@ def read_path(path: Path, options: Options, log: Log) -> Table:
     if path.is_dir():
         from fedpac.data.reading.images import read_folder
 
-        return read_folder(name, path, log)
+        return read_folder(name, path, options.needs_labels, log)
     with opened(path) as stream:
         head = stream.read(8)
         stream.seek(0)
@@ -96,5 +96,5 @@ def _read_archive(name: str, stream: IO[bytes], options: Options, log: Log) -> T
         if any(member.filename.endswith(".npy") for member in members):
             from fedpac.data.reading.arrays import read_npz
 
-            return read_npz(name, archive, log)
+            return read_npz(name, archive, options.needs_labels, log)
     raise InputError(f"{name!r} is an archive, but neither xlsx nor .npz. Unpack it, or save it as one of those.")

@@ -23,9 +23,10 @@ _GREY = ("1", "L", "LA", "I", "F", "I;16", "I;16L", "I;16B")
 _SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation"}
 
 
-def read_folder(name: str, folder: Path, log: Log) -> Table:
+def read_folder(name: str, folder: Path, needs_labels: bool, log: Log) -> Table:
     try:
-        files = _files(name, folder, log)
+        loose = [] if needs_labels else _loose_files(name, folder)
+        files = loose or _files(name, folder, log)
     except OSError as error:
         raise InputError(f"{name!r} cannot be read: {error.strerror}.") from None
     sizes: Counter[tuple[int, int]] = Counter()
@@ -54,12 +55,21 @@ def read_folder(name: str, folder: Path, log: Log) -> Table:
                 f"The image {_within(folder, path)} has pixels of no known range. Save it with 8 or 16 bits."
             )
         pixels[place] = own[..., None] if own.ndim < len(shape) - 1 else own
-    labels = pa.array([shown(Path(path.relative_to(folder).parts[0])) for path in files])
-    return Table(name, [], [], np.arange(1, len(files) + 1, dtype=np.int64), "image", labels=labels, pixels=pixels)
+    parts = [[shown(Path(part)) for part in path.relative_to(folder).parts] for path in files]
+    labels = pa.array([None if loose else each[0] for each in parts], pa.string())
+    rows = np.arange(1, len(files) + 1, dtype=np.int64)
+    return Table(name, [], [], rows, "image", labels=labels, pixels=pixels, files=tuple(map("/".join, parts)))
 
 
 def _is_hidden(path: Path) -> bool:
     return any(part.startswith(".") or part in ("__MACOSX", "Thumbs.db", "desktop.ini") for part in path.parts)
+
+
+def _loose_files(name: str, folder: Path) -> list[Path]:
+    """The images of a folder that has no folders of classes."""
+    found = sorted(each for each in folder.iterdir() if not _is_hidden(Path(each.name)))
+    limits.require(repr(name), "rows", len(found))
+    return [] if any(each.is_dir() for each in found) else [each for each in found if each.suffix.lower() in _SUFFIXES]
 
 
 def _files(name: str, folder: Path, log: Log) -> list[Path]:

@@ -52,6 +52,7 @@ class Options:
     dates: str | None = None
     sheet: str | None = None
     text_encoding: str | None = None
+    needs_labels: bool = True  # No keyword sets it: records to predict may come without.
 
 
 def checked(keywords: Mapping[str, object]) -> Options:

@@ -39,6 +39,7 @@ class Table:
     separator: str | None = None
     sheet: str | None = None
     plain_numbers: bool = False  # An array, all of whose columns are meant as features.
+    files: tuple[str, ...] = ()  # [row]: in a folder of images, its path there
 
     def __len__(self) -> int:
         return len(self.lines)

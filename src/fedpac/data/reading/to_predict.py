@@ -1,0 +1,92 @@
+"""Read records for a trained model. Every row is kept, and the labels may be absent or partly missing."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from fedpac.data.dataset import Dataset, Layout, Roles, canonical
+from fedpac.data.reading.assembly import among, assemble, role_words
+from fedpac.data.reading.conform import conform
+from fedpac.data.reading.labels import classes_of
+from fedpac.data.reading.options import Options
+from fedpac.data.reading.roles import Casting, cast
+from fedpac.data.reading.sources import read_sources
+from fedpac.data.reading.table import Log, Table, counted
+from fedpac.errors import InputError
+
+NO_LABEL = -1
+
+
+@dataclass(frozen=True, eq=False)
+class Cases:
+    data: Dataset  # Its own labels mean nothing.
+    labels: NDArray[np.int64]  # [record]: its class, or `NO_LABEL`
+    sources: tuple[str, ...]  # [record]: its file, which for a folder is its image
+    rows: NDArray[np.int64]  # [record]: its line or row there, from 1
+
+
+def loaded_cases(data: Dataset, layout: Layout) -> Cases:
+    data = conform(data, layout)
+    return Cases(data, data.labels, (data.name,) * len(data), np.arange(1, len(data) + 1, dtype=np.int64))
+
+
+def _other_columns(roles: Roles, label: str | None) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(filter(None, (*roles.dropped, roles.site, roles.group, label))))
+
+
+def _labelled(tables: list[Table], options: Options, layout: Layout) -> Casting | None:
+    """The columns' roles, or None where the data has no labels."""
+    roles = layout.roles
+    if options.label or any(table.labels is not None for table in tables):
+        return cast(tables, options, layout, Log())
+    if not roles.label and tables[0].names is not None:
+        return None  # Nothing says which of the named columns would be the label.
+    try:
+        return cast(tables, options, layout, Log())
+    except InputError:
+        is_named = any(canonical(name) == canonical(roles.label or "") for each in tables for name in each.names or ())
+        # Without a header, only the last column can be left out and the others keep their numbers.
+        last = f"column {len(layout.kinds) + len(_other_columns(roles, roles.label))}"
+        if is_named or (tables[0].names is None and roles.label not in (None, last)):
+            raise
+        return None
+
+
+def _labels(tables: list[Table], casting: Casting, options: Options, layout: Layout, log: Log) -> NDArray[np.int64]:
+    words = role_words(tables, casting, options)["label"]
+    labels, known = np.full(len(words.codes), NO_LABEL), np.flatnonzero(words.codes >= 0)
+    starts = np.cumsum([0, *map(len, tables)])
+
+    def place(row: int) -> str:
+        source = int(np.searchsorted(starts, known[row], side="right")) - 1
+        return tables[source].place(known[row] - starts[source])
+
+    if len(known):
+        found = among(words, words.codes >= 0)
+        labels[known] = classes_of(found, "The label", options.positive, layout, place, log)[0].codes
+    if 0 < len(known) < len(labels):
+        log.notice(f"The score leaves out {counted(len(labels) - len(known), 'record')} without a label.")
+    return labels
+
+
+def read_cases(data: Any, options: Options, layout: Layout) -> Cases:
+    log, options = Log(), replace(options, needs_labels=False)
+    is_bare = hasattr(data, "shape") and not hasattr(data, "columns")
+    tables, names = read_sources((data, None) if is_bare else data, options, log)
+    casting = _labelled(tables, options, layout)
+    labels = _labels(tables, casting, options, layout, log) if casting else np.full(sum(map(len, tables)), NO_LABEL)
+    # A row without a label, a site or a person would be left out, so no column plays those roles here.
+    label = casting.label.name if casting and casting.label else None
+    filled = [replace(table, labels=pa.array([layout.classes[0]] * len(table))) for table in tables]
+    dataset = assemble(
+        filled,
+        names,
+        replace(options, label=None, site=None, group=None, positive=()),
+        replace(layout, roles=Roles(dropped=_other_columns(layout.roles, label))),
+        log,
+    )
+    sources = tuple(each for table in tables for each in table.files or (table.name,) * len(table))
+    return Cases(dataset, labels, sources, np.concatenate([table.lines for table in tables]))
