@@ -65,14 +65,14 @@ def compare(samples: int, spec: str, rate: float, trials: int) -> str:
             # The engine pays for the signal in every run. The loop gets it for free.
             return DESCENT(replace(view, signal=typical_signal(client, view.weights, view.prior)))
 
-        ours, theirs = next(engine.map(fresh, views[:1])), loop(first, PEER_TRIALS, 1, None)
+        ours, theirs = next(engine.map_here(fresh, views[:1])), loop(first, PEER_TRIALS, 1, None)
         theirs = torch.stack(theirs)
         gap = float(((ours[:PEER_TRIALS, 0].mT - theirs).norm(dim=2) / theirs.norm(dim=2)).median())
         options = itertools.product({1, cores}, (None, 10, 3))
         best = min(options, key=lambda option: min(seconds(partial(loop, spare, 1, *option)) for _ in range(2)))
         timings = [
             (
-                trials / seconds(lambda: list(engine.map(fresh, views))),
+                trials / seconds(lambda: list(engine.map_here(fresh, views))),
                 PEER_TRIALS / seconds(partial(loop, first, PEER_TRIALS, *best)),
             )
             for _ in range(REPEATS)

@@ -1,4 +1,3 @@
-import time
 from dataclasses import replace
 
 import numpy as np
@@ -18,16 +17,15 @@ from fedpac.auditing.bench import Bench
 def test_chunks_cover_the_trials_in_order_within_the_memory_budget(engine, count, floats):
     chunks = engine.chunks(range(7, 7 + count), floats)
     assert [trial for chunk in chunks for trial in chunk] == list(range(7, 7 + count))
-    assert len(chunks) >= min(count, engine.workers) if floats > 1 else len(chunks) == 1
+    assert len(chunks) >= min(count, 2) if floats > 1 else len(chunks) == 1
     assert all(len(chunk) == 1 or 0 < 4 * floats * len(chunk) <= engines._CPU_CHUNK_BYTES for chunk in chunks)
 
 
-def test_results_come_in_trial_order_whichever_chunk_ends_first(engine):
-    def work(chunk):
-        time.sleep(0.05 * (chunk[0] == 0))
-        return chunk[0]
-
-    assert engine.map_trials(work, range(4), 10**8) == [0, 1, 2, 3]
+def test_chunks_do_not_depend_on_the_workers(engine):
+    for floats in (1, 10**5, 10**6):
+        assert replace(engine, workers=1).chunks(range(64), floats) == replace(engine, workers=7).chunks(
+            range(64), floats
+        )
 
 
 @pytest.mark.parametrize("attacker", SUITES)
@@ -97,7 +95,7 @@ def test_cuda_gives_the_cpus_scores(digits, spec, schedule, attacker):
 
 def test_running_out_of_memory_is_a_plain_error():
     with pytest.raises(fedpac.FedPACError, match="out of memory"), engines.start_engine("cpu") as engine:
-        list(engine.map(torch.empty, [2**58]))
+        list(engine.map_here(torch.empty, [2**58]))
 
 
 def test_data_too_wide_for_the_prior_is_refused_before_it_is_fitted():

@@ -1,5 +1,6 @@
 """`fedpac.audit`."""
 
+from concurrent.futures import Executor
 from os import PathLike
 from typing import Unpack
 
@@ -19,6 +20,7 @@ from fedpac.auditing.findings import Findings, conclude, gather_evidence
 from fedpac.auditing.study import study_setting
 from fedpac.auditing.utility import compare
 from fedpac.data.loading import ReadingOptions, Source
+from fedpac.engine.placement import Placement
 from fedpac.errors import InputError
 from fedpac.protections.spec import Spec
 from fedpac.results.kinds import Audit
@@ -72,6 +74,9 @@ def audit(
     skew: float | None = None,
     seed: int = defaults.SEED,
     device: str = defaults.DEVICE,
+    workers: int | None = None,
+    cluster: str | None = None,
+    executor: Executor | None = None,
     out: str | PathLike[str] | None = None,
     quiet: bool = False,
     show_records: bool = False,
@@ -91,7 +96,9 @@ def audit(
     if confidence is None:
         confidence = recipe.plan.confidence if recipe.plan else defaults.CONFIDENCE
     caps, test = recipe.plan.caps if recipe.plan else None, None if single_site else inputs.test
-    with start_job(recipe, device, out, quiet, check_confidence(confidence)) as job:
+    with start_job(
+        recipe, device, Placement(workers, cluster, executor), out, quiet, check_confidence(confidence)
+    ) as job:
         job.require_attack_memory()
         bench, setting, streams = job.bench, job.tuned_setting(), job.seed("audit")
         targets = [setting] if single_site else setting.each_target()

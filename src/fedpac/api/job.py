@@ -21,6 +21,8 @@ from fedpac.auditing.selection import core_suite
 from fedpac.auditing.staging import trial_floats
 from fedpac.auditing.study import Study
 from fedpac.engine import start_engine
+from fedpac.engine.placement import Placement
+from fedpac.engine.store import keep_chunks
 from fedpac.errors import InputError
 from fedpac.files import prepare_folder
 from fedpac.results import assumptions
@@ -55,8 +57,8 @@ class Job:
     def require_attack_memory(self) -> None:
         """Refuse at once what the lightest attack could not hold, before time goes into training."""
         setting, data, engine = self.recipe.setting, self.bench.data, self.bench.engine
-        # The workers share one prior, whose fitting holds a few covariances per class in float64.
-        engine.require_memory(8 * data.classes * data.width**2 // engine.workers)
+        # Fitting the prior holds a few covariances per class in float64.
+        engine.require_memory(8 * data.classes * data.width**2, per_process=True)
         lightest = core_suite(self.bench, setting, "informed", self.seed("memory"))
         engine.require_memory(trial_floats(self.bench, setting, lightest))
 
@@ -127,6 +129,7 @@ class Job:
 def start_job(
     recipe: Recipe,
     device: str,
+    placement: Placement,
     out: str | PathLike[str] | None,
     quiet: bool,
     confidence: float = defaults.CONFIDENCE,
@@ -135,9 +138,15 @@ def start_job(
     folder = None if out is None else checks.path("out", out)
     if folder and folder.suffix.lower() == ".json":
         raise InputError(f"out names the folder for the result's files, so it cannot be {str(folder)!r}.")
-    with show_progress(quiet) as progress, start_engine(device, progress) as engine:
+    with (
+        show_progress(quiet) as progress,
+        keep_chunks(folder) as store,
+        start_engine(device, progress, placement, store) as engine,
+    ):
         if folder:
             prepare_folder(folder)
+        if store and (count := len(store.files())):
+            progress.stage(f"Reusing whichever of {count:,} finished chunks fit this job")
         for text in notices(recipe):
             progress.notice(text)
         bench, home = Bench(engine, recipe.inputs.data, recipe.metric, 1 - confidence), recipe.inputs.home

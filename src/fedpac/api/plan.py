@@ -1,6 +1,7 @@
 """`fedpac.plan`."""
 
 from collections.abc import Sequence
+from concurrent.futures import Executor
 from os import PathLike
 from typing import Unpack
 
@@ -10,6 +11,7 @@ from fedpac.api.job import Job, start_job
 from fedpac.api.recipe import Wishes, check_attackers, check_cipher, check_confidence, check_recipe, check_trials
 from fedpac.auditing.study import study_setting
 from fedpac.data.loading import ReadingOptions, Source
+from fedpac.engine.placement import Placement
 from fedpac.errors import InputError
 from fedpac.planning.families import LARGEST_STRENGTH, Family, parse_families, with_strength
 from fedpac.planning.goal import Goal, default_utility_cap
@@ -70,6 +72,9 @@ def plan(
     skew: float | None = None,
     seed: int = defaults.SEED,
     device: str = defaults.DEVICE,
+    workers: int | None = None,
+    cluster: str | None = None,
+    executor: Executor | None = None,
     out: str | PathLike[str] | None = None,
     quiet: bool = False,
     show_records: bool = False,
@@ -94,7 +99,7 @@ def plan(
     attackers = check_attackers(attacker, recipe)
     for family in families:
         _check_family(family, recipe.setting, max_epsilon, recipe.delta)
-    with start_job(recipe, device, out, quiet, confidence) as job:
+    with start_job(recipe, device, Placement(workers, cluster, executor), out, quiet, confidence) as job:
         job.require_attack_memory()
         reference = job.reference()
         if max_utility_loss is None:

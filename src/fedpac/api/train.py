@@ -1,5 +1,6 @@
 """`fedpac.train`."""
 
+from concurrent.futures import Executor
 from os import PathLike
 from typing import Unpack
 
@@ -12,6 +13,7 @@ from fedpac.auditing.study import paper_measures, usual_server
 from fedpac.auditing.trajectory import Trajectory, follow_attack
 from fedpac.data.loading import ReadingOptions, Source
 from fedpac.data.split import Records
+from fedpac.engine.placement import Placement
 from fedpac.errors import TooLargeError
 from fedpac.models.factors import Parameters
 from fedpac.protections.spec import Spec
@@ -61,6 +63,9 @@ def train(
     skew: float | None = None,
     seed: int = defaults.SEED,
     device: str = defaults.DEVICE,
+    workers: int | None = None,
+    cluster: str | None = None,
+    executor: Executor | None = None,
     out: str | PathLike[str] | None = None,
     quiet: bool = False,
     **reading: Unpack[ReadingOptions],
@@ -80,7 +85,7 @@ def train(
         wrong = mistakes(recipe.setting.client.network, weights, records)
         return float(error_rates(wrong, records.labels, recipe.metric)[0])
 
-    with start_job(recipe, device, out, quiet) as job:
+    with start_job(recipe, device, Placement(workers, cluster, executor), out, quiet) as job:
         setting, engine = job.tuned_setting(), job.bench.engine
         engine.require_memory(setting.round_floats)
         engine.progress.stage("Training")

@@ -1,6 +1,6 @@
 """What stays the same for every measurement in one job."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,11 +10,12 @@ from fedpac.attacks.prior import Prior
 from fedpac.data.localise import as_at_site
 from fedpac.data.split import Development
 from fedpac.engine import Engine
+from fedpac.engine.naming import Shared
 from fedpac.sections import Metric
 
 
 @dataclass(frozen=True, eq=False)
-class Bench:
+class Bench(Shared):
     """It holds no test record, so nothing that is tuned with it can have seen one."""
 
     engine: Engine
@@ -25,6 +26,10 @@ class Bench:
     folds: tuple["Bench", ...] = ()  # Where the prior comes from a site's own records, a trial uses one of these.
     _priors: dict[int | None, Prior] = field(default_factory=dict, init=False)
     _guesses: dict[tuple[int, str], BlindGuess] = field(default_factory=dict, init=False)
+
+    def __reduce__(self) -> tuple[type["Bench"], tuple[object, ...]]:
+        """A worker fits its own priors, which can be far larger than the records."""
+        return Bench, tuple(getattr(self, each.name) for each in fields(self) if each.init)
 
     @property
     def prior(self) -> Prior:

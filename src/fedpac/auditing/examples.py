@@ -36,7 +36,7 @@ def collect_examples(evidence: Sequence[Evidence], bare: Setting) -> tuple[Examp
         suites = [replace(each.suite, members=for_clean_uploads(each.suite.attacker, bare.client)) for each in evidence]
         jobs = [replace(each, setting=bare, suite=suite) for each, suite in zip(evidence, suites, strict=True)]
         jobs += evidence
-    trials = list(bench.engine.map(_first_trial, jobs))
+    trials = list(bench.engine.map(_first_trial, jobs, keep=False))
     examples = []
     for index, each in enumerate(evidence):
         (labels, (originals, blind, unprotected)), *protected = trials[index :: len(evidence)]

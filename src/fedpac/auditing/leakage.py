@@ -45,7 +45,7 @@ class Evidence:
     def until_decided(self, cap: float) -> "Evidence":
         """Stop attacking a group once it is shown to be under the cap, and stop altogether once one is
         shown to be over it. The bound holds at every step, so it allows both."""
-        batch = max(_BATCH, 2 * self.bench.engine.workers, self.planned // 32)
+        batch = max(_BATCH, self.planned // 32)
         evidence = self._extended(batch)
         while len(evidence.trials) < self.planned and not evidence.exceeds(cap):
             undecided = tuple(np.flatnonzero(evidence.uppers() > cap).tolist())

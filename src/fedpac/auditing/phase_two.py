@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -78,13 +79,14 @@ def _sizes(most: int) -> list[int]:
     return sorted({round(size) for size in np.geomspace(1, most, count)})
 
 
+def _fit_and_test(learner: Learner, records: Records, rows: NDArray[np.int64], test: Records, repeats: range) -> Values:
+    wrong = mistakes(learner.network, learner.fit(records, rows[repeats], repeats), test)
+    return error_rates(wrong, test.labels, learner.bench.metric)
+
+
 def _test_errors(learner: Learner, records: Records, rows: NDArray[np.int64], test: Records) -> Values:
     """Of one classifier for each of the `rows` [repeat, record]."""
-
-    def work(repeats: range) -> Values:
-        wrong = mistakes(learner.network, learner.fit(records, rows[repeats], repeats), test)
-        return error_rates(wrong, test.labels, learner.bench.metric)
-
+    work = partial(_fit_and_test, learner, records, rows, test)
     floats = learner.repeat_floats(rows.shape[1]) + 4 * len(test)
     return np.concatenate(learner.bench.engine.map_trials(work, range(len(rows)), floats))
 
@@ -100,20 +102,23 @@ def _curve(learner: Learner, records: Records, rows: NDArray[np.int64], test: Re
     return tuple(learning_point(size, _test_errors(learner, records, rows[:, :size], test)) for size in sizes)
 
 
+def _fit_and_fool(
+    learner: Learner, training: Records, held_out: Records, draws: Draws, radius: float, repeats: range
+) -> Values:
+    bench, network = learner.bench, learner.network
+    weights, rows = learner.fit(training, draws.training[repeats], repeats), draws.held_out[repeats]
+    records, labels = gather(held_out, torch.from_numpy(rows).to(bench.engine.device)[:, None])
+    wrong = (network.logits(weights, records).argmax(2) != labels)[:, 0]
+    fooled = can_be_fooled(network, weights, records, labels, radius, bench.prior.box)
+    both = torch.stack([wrong, fooled], 1).cpu().numpy().astype(np.float64)
+    return np.stack([error_rates(*each, bench.metric) for each in zip(both, held_out.labels[rows], strict=True)])
+
+
 def _risks(learner: Learner, training: Records, held_out: Records, draws: Draws, radius: float) -> tuple[float, float]:
     """Eq. 13 and Eq. 14, taking a reconstruction's true class to be its original's label."""
-    bench, network = learner.bench, learner.network
-
-    def work(repeats: range) -> Values:
-        weights, rows = learner.fit(training, draws.training[repeats], repeats), draws.held_out[repeats]
-        records, labels = gather(held_out, torch.from_numpy(rows).to(bench.engine.device)[:, None])
-        wrong = (network.logits(weights, records).argmax(2) != labels)[:, 0]
-        fooled = can_be_fooled(network, weights, records, labels, radius, bench.prior.box)
-        both = torch.stack([wrong, fooled], 1).cpu().numpy().astype(np.float64)
-        return np.stack([error_rates(*each, bench.metric) for each in zip(both, held_out.labels[rows], strict=True)])
-
+    work = partial(_fit_and_fool, learner, training, held_out, draws, radius)
     floats = learner.repeat_floats(draws.training.shape[1] + draws.held_out.shape[1])
-    risk, adversarial_risk = np.concatenate(bench.engine.map_trials(work, range(REPEATS), floats)).mean(0)
+    risk, adversarial_risk = np.concatenate(learner.bench.engine.map_trials(work, range(REPEATS), floats)).mean(0)
     return float(risk), float(adversarial_risk)
 
 

@@ -1,6 +1,7 @@
 """The attacker's inferred dataset, gathered over trials, and the samples that each repeat draws from it."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,16 +45,19 @@ class Reconstructions:
         return rows[np.sort(firsts)[:count]]
 
 
+def _rebuild(
+    bench: Bench, setting: Setting, suite: Suite, seed: Seed, chunk: range
+) -> tuple[NDArray[np.float32], Values, NDArray[np.int64]]:
+    view, truth = staging.stage(bench, setting, suite, seed, chunk)
+    guesses = [truth.align(guess) for guess in suite.attack(view) or [view.blind]]
+    features = np.stack([guess[:, 0].mT.flatten(0, 1).cpu().numpy() for guess in guesses])
+    return features, np.stack([distances(guess, truth.records) for guess in guesses]), truth.indices.cpu().numpy()
+
+
 def reconstruct(bench: Bench, setting: Setting, suite: Suite, seed: Seed, trials: range) -> list[Reconstructions]:
     """Each member's reconstructions, or the blind guess alone where the attacker has no member."""
-
-    def work(chunk: range) -> tuple[NDArray[np.float32], Values, NDArray[np.int64]]:
-        view, truth = staging.stage(bench, setting, suite, seed, chunk)
-        guesses = [truth.align(guess) for guess in suite.attack(view) or [view.blind]]
-        features = np.stack([guess[:, 0].mT.flatten(0, 1).cpu().numpy() for guess in guesses])
-        return features, np.stack([distances(guess, truth.records) for guess in guesses]), truth.indices.cpu().numpy()
-
-    chunks = bench.engine.map_trials(work, trials, staging.trial_floats(bench, setting, suite))
+    work = partial(_rebuild, bench, setting, suite, seed)
+    chunks = bench.engine.map_trials(work, trials, staging.trial_floats(bench, setting, suite), keep=False)
     features, errors, indices = zip(*chunks, strict=True)
     originals = np.concatenate(indices)
     labels = bench.data.pool.labels[originals.ravel()]

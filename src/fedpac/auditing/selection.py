@@ -35,7 +35,7 @@ def _best_blind_guess(bench: Bench, setting: Setting, seed: Seed) -> str:
     numbers = draw_clients(setting, pool, streams)[0][:, 0]
     truth = People.at(pool, numbers, None, classes_of(pool, numbers).argsort(stable=True)).truth
     guesses = [bench.blind_at(setting.target, kind) for kind in blind.KINDS]
-    errors = bench.engine.map(lambda each: truth.error(blind_guess(each, truth)).mean(), guesses)
+    errors = bench.engine.map_here(lambda each: truth.error(blind_guess(each, truth)).mean(), guesses)
     return guesses[int(np.argmin(list(errors)))].kind
 
 

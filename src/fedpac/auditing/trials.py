@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -80,10 +81,8 @@ def _run_chunk(bench: Bench, setting: Setting, suite: Suite, seed: Seed, trials:
 
 
 def _run_on(bench: Bench, setting: Setting, suite: Suite, seed: Seed, trials: Sequence[int]) -> Trials:
-    def work(places: range) -> Trials:
-        return _run_chunk(bench, setting, suite, seed, trials[places.start : places.stop])
-
-    return Trials.join(bench.engine.map_trials(work, range(len(trials)), staging.trial_floats(bench, setting, suite)))
+    work = partial(_run_chunk, bench, setting, suite, seed)
+    return Trials.join(bench.engine.map_trials(work, trials, staging.trial_floats(bench, setting, suite)))
 
 
 def run_trials(bench: Bench, setting: Setting, suite: Suite, seed: Seed, trials: range) -> Trials:

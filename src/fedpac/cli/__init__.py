@@ -23,9 +23,11 @@ app.command(keys, sort_key=9)
 app.command("fedpac.cli.bounds:app", name="bounds", help="Evaluate one of the paper's statements.", sort_key=6)
 
 
-def _fail(message: object, status: int) -> int:
+def _fail(error: BaseException, status: int) -> int:
+    cause = "Interrupted." if isinstance(error, KeyboardInterrupt) else str(error)
+    message = " ".join([cause, *getattr(error, "__notes__", ())])
     # An error that starts with a Python keyword's name is about the flag of that name.
-    text = re.sub(r"^[a-z]+(_[a-z]+)+\b", lambda name: "--" + name[0].replace("_", "-"), str(message))
+    text = re.sub(r"^[a-z]+(_[a-z]+)+\b", lambda name: "--" + name[0].replace("_", "-"), message)
     print(f"fedpac: {text}", file=sys.stderr)
     return status
 
@@ -42,5 +44,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # The reader, such as `head`, has seen enough. The files are written by now.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return FAILED
-    except KeyboardInterrupt:
-        return _fail("Interrupted.", FAILED)
+    except KeyboardInterrupt as error:
+        return _fail(error, FAILED)

@@ -116,6 +116,10 @@ class Training:
 class Running:
     seed: Annotated[_Whole, _flag(_RUNNING, "The same seed gives the same result.", defaults.SEED)] = None
     device: Annotated[str | None, _flag(_RUNNING, "auto, cpu or cuda.", defaults.DEVICE)] = None
+    workers: Annotated[
+        _Whole, _flag(_RUNNING, "Processes to start, or with --cluster the chunks to run at once.", "threads")
+    ] = None
+    cluster: Annotated[str | None, _flag(_RUNNING, "A Dask scheduler's address. The records travel there.")] = None
     out: Annotated[str | None, _flag(_RUNNING, "The folder for the files.", f"{defaults.OUT}/COMMAND")] = None
     json: Annotated[bool, _flag(_RUNNING, "Print the result alone, as JSON.")] = False
     quiet: Annotated[bool, _flag(_RUNNING, "Show no progress.")] = False

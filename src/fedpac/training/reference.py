@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -41,33 +42,40 @@ class Reference:
         return np.asarray(mistakes(self.network, self.weights, records).mean(0))
 
 
+def _train_chunk(
+    engine: Engine,
+    setting: Setting,
+    data: Development,
+    metric: Metric,
+    seed: Seed,
+    rates: Sequence[float],
+    chunk: range,
+) -> tuple[NDArray[np.float64], Parameters]:
+    pool = Records(data.pool.features, data.pool.labels)
+    streams = TrialStreams(seed, chunk, engine.device)
+    rounds = endless_rounds(setting, pool, draw_clients(setting, pool, streams), streams, [rates[run] for run in chunk])
+    least, found_at = np.full(len(chunk), np.inf), np.zeros(len(chunk))
+    is_running = np.ones(len(chunk), dtype=np.bool_)
+    best: Parameters = ()
+    for check, step in enumerate(islice(rounds, 0, setting.rounds, _CHECK_EVERY)):
+        wrong = mistakes(setting.client.network, step.after, data.auxiliary)
+        errors = error_rates(wrong, data.auxiliary.labels, metric)
+        # Among equal errors the later weights are kept, but only a lower error buys more time.
+        keep = torch.from_numpy(is_running & (errors <= least)).to(engine.device).view(-1, 1, 1, 1)
+        best = tuple(new.where(keep, old) for new, old in zip(step.after, best or step.after, strict=True))
+        improved = is_running & (errors < least)
+        least[improved], found_at[improved] = errors[improved], check
+        is_running &= check - found_at < max(_PATIENCE, check // 3)
+        if not is_running.any():
+            break
+    return least, best
+
+
 def _train(
     engine: Engine, setting: Setting, data: Development, metric: Metric, seed: Seed, rates: Sequence[float]
 ) -> tuple[NDArray[np.float64], Parameters]:
     """One run per rate, each until its auxiliary error stops falling. Return those errors and weights."""
-    pool = Records(data.pool.features, data.pool.labels)
-
-    def work(chunk: range) -> tuple[NDArray[np.float64], Parameters]:
-        streams = TrialStreams(seed, chunk, engine.device)
-        rounds = endless_rounds(
-            setting, pool, draw_clients(setting, pool, streams), streams, [rates[run] for run in chunk]
-        )
-        least, found_at = np.full(len(chunk), np.inf), np.zeros(len(chunk))
-        is_running = np.ones(len(chunk), dtype=np.bool_)
-        best: Parameters = ()
-        for check, step in enumerate(islice(rounds, 0, setting.rounds, _CHECK_EVERY)):
-            wrong = mistakes(setting.client.network, step.after, data.auxiliary)
-            errors = error_rates(wrong, data.auxiliary.labels, metric)
-            # Among equal errors the later weights are kept, but only a lower error buys more time.
-            keep = torch.from_numpy(is_running & (errors <= least)).to(engine.device).view(-1, 1, 1, 1)
-            best = tuple(new.where(keep, old) for new, old in zip(step.after, best or step.after, strict=True))
-            improved = is_running & (errors < least)
-            least[improved], found_at[improved] = errors[improved], check
-            is_running &= check - found_at < max(_PATIENCE, check // 3)
-            if not is_running.any():
-                break
-        return least, best
-
+    work = partial(_train_chunk, engine, setting, data, metric, seed, rates)
     errors, weights = zip(*engine.map_trials(work, range(len(rates)), setting.round_floats), strict=True)
     return np.concatenate(errors), tuple(torch.cat(layer) for layer in zip(*weights, strict=True))
 

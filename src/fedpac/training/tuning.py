@@ -4,6 +4,7 @@ import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -27,17 +28,20 @@ _MOST_RATE_STEPS = 12
 LEARNING_RATE_RANGE = (1e-12, 1e12)
 
 
+def _run_chunk(
+    engine: Engine, settings: Sequence[Setting], pool: Records, held_out: Records, seed: Seed, job: tuple[int, range]
+) -> tuple[Mistakes, NDArray[np.bool_]]:
+    setting, streams = settings[job[0]], TrialStreams(seed, job[1], engine.device)
+    rounds = endless_rounds(setting, pool, draw_clients(setting, pool, streams), streams)
+    weights = deque(islice(rounds, setting.rounds), maxlen=1)[0].after
+    return mistakes(setting.client.network, weights, held_out), ~is_finite(weights).cpu().numpy()
+
+
 def fresh_runs(
     engine: Engine, settings: Sequence[Setting], pool: Records, held_out: Records, seed: Seed, runs: int
 ) -> list[tuple[Mistakes, NDArray[np.bool_]]]:
     """For each setting, the mistakes of its runs, and which runs diverged. Those get every record wrong."""
-
-    def work(job: tuple[int, range]) -> tuple[Mistakes, NDArray[np.bool_]]:
-        setting, streams = settings[job[0]], TrialStreams(seed, job[1], engine.device)
-        rounds = endless_rounds(setting, pool, draw_clients(setting, pool, streams), streams)
-        weights = deque(islice(rounds, setting.rounds), maxlen=1)[0].after
-        return mistakes(setting.client.network, weights, held_out), ~is_finite(weights).cpu().numpy()
-
+    work = partial(_run_chunk, engine, settings, pool, held_out, seed)
     jobs = [
         (index, chunk)
         for index, setting in enumerate(settings)
