@@ -41,7 +41,7 @@ def test_flags_and_keywords_are_the_same(name):
     assert flags - {"json"} == {
         *inspect.signature(getattr(fedpac, name)).parameters,
         *ReadingOptions.__annotations__,
-    } - {"data", "reading"}
+    } - {"data", "reading", "executor"}
 
 
 def test_json_is_alone_on_stdout_and_equals_the_file(tmp_path):
@@ -106,6 +106,9 @@ def test_train_writes_its_files_and_quiet_shows_no_progress(tmp_path, capsys):
         ("train wine --samples 8 --protection encrypt --keys k", "secret.key"),
         ("train wine --samples 8 --protection encrypt:range=0.001 --learning-rate 0.1", "round 1. Cannot encrypt"),
         ("plan digits --device tpu", "device 'tpu'"),
+        ("plan digits --workers 0", "workers must be a whole number from 1"),
+        ("plan digits --workers 100000", "workers must be a whole number from 1"),
+        ("plan digits --cluster=", "scheduler's address"),
         ("plan digits --device cuda:99", "GPUs"),
         ("plan digits --colour red", "--colour"),
         ("plan digits --out plan.json", "folder"),
