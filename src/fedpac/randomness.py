@@ -38,6 +38,9 @@ class TrialStreams:
         # torch draws normal values over twice as fast as numpy, and they are a large part of a run.
         self._normals = [torch.Generator().manual_seed(int(each.integers(2**63))) for each in self._dealers]
 
+    def __len__(self) -> int:
+        return len(self._dealers)
+
     def normal(self, *shape: int) -> Tensor:
         """Standard normal values, as [trial, *shape]."""
         draws = torch.empty(len(self._normals), *shape, dtype=torch.float32, device="cpu")

@@ -1,15 +1,125 @@
 """From what a user names as the model to the network that computes it."""
 
 import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
+import torch
+from torch import Tensor, nn
+
+from fedpac import checks
+from fedpac.errors import InputError
+from fedpac.models.convolutional import CNN, ConvolutionalNetwork
 from fedpac.models.dense import DenseNetwork
 from fedpac.models.layout import Shape
 from fedpac.models.network import Network
+from fedpac.models.source import Source, is_file_spec, listed, load_into, private_copy, read_weights
+from fedpac.models.tracing import Form, Trace
+from fedpac.models.user import UserNetwork, body_digest, fastest_arithmetic, start_digest
+from fedpac.models.validation import Verdict, probe, validate
+
+_BUILT_IN = ("linear", "mlp", CNN)
+
+
+def _forms(shape: Shape) -> list[Form]:
+    """An image is offered with its channels first, then flat, and a grey one also without a channel."""
+    flat = (math.prod(shape),)
+    if len(shape) == 3:
+        return [Form((3, *shape[:2]), shape), Form(flat, shape)]
+    return [Form(flat)] if len(shape) == 1 else [Form((1, *shape)), Form(flat), Form(shape)]
+
+
+def _checked(
+    name: str, module: nn.Module, forms: Sequence[Form], classes: int | None, verdict: Verdict, may_mix: bool = False
+) -> tuple[UserNetwork, str]:
+    """The network that starts from this copy's weights, and the digest of its body."""
+    features = math.prod(forms[0].shape)
+    form, rows = validate(module, forms, features, classes, verdict, may_mix), probe(features)
+    verdict.require_none(name)
+    trace = Trace.of(module, form or forms[0], rows)
+    arithmetic, layout = fastest_arithmetic(module, trace, rows, verdict)
+    verdict.require_none(name)
+    trained = {id(each): key for key, each in trace.trained.items()}
+    aliases = {key: trained[id(x)] for key, x in module.named_parameters(remove_duplicate=False) if id(x) in trained}
+    first = {key: each for key, each in module.state_dict().items() if isinstance(each, Tensor)}
+    network = UserNetwork(name, arithmetic, layout, features, first, aliases, remarks=tuple(verdict.notes))
+    return network, body_digest(module, trace)
+
+
+def network_of(module: nn.Module, shape: Shape, may_mix: bool = False) -> Network:
+    """For a module that takes records of exactly this shape.
+
+    With `may_mix`, a layer may mix a batch's records. Only the sum of their gradients is then right.
+    """
+    with torch.inference_mode(False):
+        return _checked(type(module).__name__, private_copy(module), [Form(shape)], None, Verdict(), may_mix)[0]
+
+
+def _differing(ours: nn.Module, theirs: nn.Module) -> list[str]:
+    others = dict(theirs.named_parameters()) | dict(theirs.named_buffers())
+    tensors = [(key, x) for key, x in (*ours.named_parameters(), *ours.named_buffers()) if not nn.parameter.is_lazy(x)]
+    return [key for key, x in tensors if key not in others or not x.nan_to_num().equal(others[key].nan_to_num())]
+
+
+def _users(source: Source, shape: Shape, classes: int, weights: Mapping[str, Tensor]) -> Network:
+    built, verdict = source.build(0), Verdict()
+    module = private_copy(built)
+    verdict.problems += load_into(module, weights, source.name)
+    tied = {id(each) for key, each in built.state_dict(keep_vars=True).items() if key in weights}
+    loaded = {key for key, each in built.state_dict(keep_vars=True).items() if id(each) in tied}
+    if unseeded := [key for key in _differing(built, source.build(0)) if key not in loaded]:
+        verdict.problems.append(
+            f"Its factory draws {listed(unseeded)} from another generator than torch's, so no run could be repeated."
+        )
+    network, body = _checked(source.name, module, _forms(shape), classes, verdict)
+    trained = network.layout.shapes
+    random = [key for key in _differing(built, source.build(1)) if key not in loaded]
+    fresh, notes = tuple(key for key in random if key in trained), list(network.notes)
+    if any(each.is_floating_point() and each.dtype != torch.float32 for each in built.parameters()):
+        notes.append("The model is trained in float32.")
+    if stuck := [key for key in random if key not in trained]:
+        notes.append(f"The model's {listed(stuck)} are random and never trained. One draw of them serves every run.")
+    if weights and fresh:
+        notes.append(f"The weights leave out {listed(list(fresh))}, which every run draws afresh.")
+    digest = f"{body}-{start_digest({key: network.first[key] for key in trained}, fresh)}"
+    return replace(network, fresh=fresh, source=source if fresh else None, digest=digest, remarks=tuple(notes))
+
+
+def _built_in(spec: str, shape: Shape, classes: int) -> Network:
+    name, colon, _ = spec.strip().partition(":")
+    if name not in _BUILT_IN:
+        raise checks.unknown("model", name, (*_BUILT_IN, "file.py:factory"))
+    if name != CNN:
+        return DenseNetwork.parse(spec, math.prod(shape), classes)
+    if colon:
+        raise InputError(f"The model {CNN!r} takes no sizes, but got {spec!r}. Give your own as file.py:factory.")
+    return ConvolutionalNetwork.for_images(shape, classes)
+
+
+def _started(network: Network, weights: Mapping[str, Tensor]) -> Network:
+    """A built-in model that starts from these weights."""
+    shapes = network.layout.shapes
+    if shapes != {key: tuple(each.shape) for key, each in weights.items()}:
+        raise InputError(f"The weights for {network.spec} must be exactly these tensors: {shapes}.")
+    first = {key: weights[key].float() for key in shapes}
+    if broken := [key for key, each in first.items() if not each.isfinite().all()]:
+        raise InputError(f"The weights have NaN or infinity in {listed(broken)}.")
+    digest = f"{network.spec}-{start_digest(first, ())}"
+    return UserNetwork(network.spec, network, network.layout, network.features, first, {}, digest=digest)
+
+
+def _is_built_in(spec: str) -> bool:
+    return spec.partition(":")[0] in _BUILT_IN
 
 
 def build_network(model: object, shape: Shape, classes: int, weights: object = None) -> Network:
-    """`shape` is `Encoding.shape`."""
-    return DenseNetwork.parse(model, math.prod(shape), classes)
+    """`shape` is `Encoding.shape`. A factory gives each run fresh weights, where an instance or `weights` fix them."""
+    given = None if weights is None else read_weights(weights)
+    if isinstance(model, str) and not is_file_spec(model.strip()):
+        network = _built_in(model, shape, classes)
+        return network if given is None else _started(network, given)
+    with torch.inference_mode(False):
+        return _users(Source.of(model, shape, classes), shape, classes, given or {})
 
 
 def network_for(
@@ -22,8 +132,31 @@ def network_for(
     *,
     is_trained: bool = False,
 ) -> Network:
-    """The network that a stored file names by `spec` and `fingerprint`. `model` is None unless the user gave one.
+    """The network that a stored file names by `spec` and `fingerprint`. `model` is None unless the user gave one,
+    because a file never makes FedPAC run code.
 
     With `is_trained`, `weights` is the state in a model file and not where training starts.
     """
-    return build_network(spec, shape, classes)
+    if _is_built_in(spec):
+        if model not in (None, spec):
+            raise InputError(f"The file fixes the model as {spec}. Leave out model.")
+        if is_trained:
+            return _built_in(spec, shape, classes)
+        model = spec
+    elif model is None:
+        raise InputError(f"The file was made with your own model, {spec!r}. Give it again with --model.")
+    network = build_network(model, shape, classes, weights)
+    (body, _, start), (found_body, _, found_start) = (
+        (each or "").rpartition("-") for each in (fingerprint, network.fingerprint)
+    )
+    if body != found_body and not _is_built_in(spec):
+        raise InputError(
+            f"The model is not the {spec!r} that the file was made with: its layers or its frozen weights differ. "
+            "Give the same --model, and the same --weights if there were any."
+        )
+    if start != found_start and not is_trained:
+        raise InputError(
+            f"The model does not start from the weights that {spec!r} was planned with. Give the same --weights, or "
+            "none if there were none."
+        )
+    return network

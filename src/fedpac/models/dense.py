@@ -28,13 +28,20 @@ def _orthonormal(draws: Tensor) -> Tensor:
     return torch.copysign(columns.new_ones(()), triangle.diagonal(dim1=-2, dim2=-1)[..., None, :]).mul(columns)
 
 
-def _with_bias_row(values: Tensor) -> Tensor:
+def with_bias_row(values: Tensor) -> Tensor:
     return torch.cat([values, torch.ones_like(values[:, :, :1])], 2)
+
+
+def mask_slope(before: Tensor, weights: Tensor, softness: float) -> Tensor:
+    """That of a softened ReLU's mask at `before`. A unit's usual range is taken to be its weights' norm."""
+    steepness = 1 / (softness * torch.linalg.vector_norm(weights[..., :-1], dim=-1, keepdim=True)).clamp_min(1e-12)
+    soft = (before * steepness).sigmoid_()
+    return torch.addcmul(soft, soft, soft, value=-1).mul_(steepness)
 
 
 @dataclass(frozen=True, eq=False)
 class DensePass:
-    """A `Backpropagation`. A unit's usual range is taken to be its weights' norm."""
+    """A `Backpropagation`."""
 
     gradients: Factors
     weights: Parameters
@@ -51,11 +58,7 @@ class DensePass:
         for layer, (before, mask, unmasked) in enumerate(self.hidden):
             error_slope = slope.errors[layer]
             if softness:
-                norm = torch.linalg.vector_norm(self.weights[layer][..., :-1], dim=3, keepdim=True)
-                steepness = 1 / (softness * norm).clamp_min(1e-12)
-                soft = (before * steepness).sigmoid_()
-                bump = torch.addcmul(soft, soft, soft, value=-1).mul_(steepness)
-                mask_slopes.append(bump.mul_(unmasked).mul_(error_slope))
+                mask_slopes.append(mask_slope(before, self.weights[layer], softness).mul_(unmasked).mul_(error_slope))
             slope.errors[layer + 1].add_(self.weights[layer + 1][..., :-1] @ error_slope.mul_(mask))
         upstream = slope.errors[-1].sub_(dot(self.probabilities, slope.errors[-1])).mul_(self.probabilities)
         for layer in reversed(range(len(self.weights))):
@@ -75,12 +78,10 @@ class DenseNetwork(Network):
     widths: tuple[int, ...]  # features, hidden layers, classes
 
     @classmethod
-    def parse(cls, spec: object, features: int, classes: int) -> "DenseNetwork":
+    def parse(cls, spec: str, features: int, classes: int) -> "DenseNetwork":
         """Build `linear` or `mlp:H,H`. `mlp` alone has one hidden layer of 32."""
-        if not isinstance(spec, str):
-            raise InputError(f"model must be 'linear' or text such as 'mlp:32', not a {type(spec).__name__}.")
         name, colon, sizes = spec.strip().partition(":")
-        if checks.choice("model", name, ("linear", "mlp")) == "linear":
+        if name == "linear":
             if colon:
                 raise InputError(f"The model 'linear' takes no layer sizes, but got {spec!r}.")
             return cls((features, classes))
@@ -130,10 +131,10 @@ class DenseNetwork(Network):
         return tuple(layers)
 
     def _forward(self, weights: Parameters, features: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-        inputs = [_with_bias_row(features)]
+        inputs = [with_bias_row(features)]
         outputs = [times(weights[0], inputs[0])]
         for matrix in weights[1:]:
-            inputs.append(_with_bias_row(outputs[-1]).relu_())
+            inputs.append(with_bias_row(outputs[-1]).relu_())
             outputs.append(matrix @ inputs[-1])
         return inputs, outputs
 

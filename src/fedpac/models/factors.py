@@ -61,6 +61,8 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
 
 def times(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right` for each view. Views that share `right` are stacked into one tall product."""
+    if right.shape[2] == 1:  # A written-out gradient, whose records lie apart in memory.
+        return (right.mT * left.mT).mT
     if right.shape[1] > 1:
         return left @ right
     return _product(left.flatten(1, 2), right[:, 0]).view(*left.shape[:3], -1)
@@ -84,6 +86,14 @@ class Factors:
 
     errors: tuple[Tensor, ...]  # per layer [trial, view, out, record]
     inputs: tuple[Tensor, ...]  # per layer [trial, view, in + 1, record]; the last row is the bias's 1
+
+    @classmethod
+    def written_out(cls, gradients: Sequence[Tensor]) -> "Factors":
+        """From gradients [trial, view, value, record] that are no outer products."""
+        return cls(tuple(gradients), tuple(each.new_ones(*each.shape[:2], 1, each.shape[3]) for each in gradients))
+
+    def joined(self, later: "Factors") -> "Factors":
+        return Factors(self.errors + later.errors, self.inputs + later.inputs)
 
     @property
     def layers(self) -> Iterable[tuple[Tensor, Tensor]]:

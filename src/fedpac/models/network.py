@@ -60,6 +60,11 @@ class Network(ABC):
         return None
 
     @property
+    def notes(self) -> tuple[str, ...]:
+        """Whatever FedPAC does with a user's model that the model by itself would not."""
+        return ()
+
+    @property
     def parameter_count(self) -> int:
         return sum(block.size for block in self.layout.blocks)
 

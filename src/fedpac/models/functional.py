@@ -1,0 +1,292 @@
+"""Any `nn.Module`, through `torch.func`.
+
+Linear layers keep their gradients factored, by a zero that is added to their output. Every other trained tensor gets
+a copy for each record, whose gradient is that record's. Records go through in tiles, and `pull_back` runs the module
+again, so no graph outlives its tile.
+"""
+
+import copy
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import product
+from typing import Any, ClassVar, TypeAlias
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+
+from fedpac.models.dense import with_bias_row
+from fedpac.models.factors import Factors, Parameters, summed_like
+from fedpac.models.layout import Layout
+from fedpac.models.tracing import RELUS, Form, linear_arguments
+
+Tile: TypeAlias = tuple[slice, slice, slice]
+"""Some trials, views and records."""
+
+_TILE_FLOATS = 3_000_000
+_GPU_TILE_FLOATS = 2**26
+_FEWEST_RECORDS = 8  # In a tile, before the views are cut too. Views that stay together share a frozen body's work.
+
+
+class _PlainAttention:
+    """Fused attention cannot be differentiated twice. torch's switch is global, so the last thread out resets it."""
+
+    _lock, _stack = threading.Lock(), ExitStack()
+    _users: ClassVar[int] = 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            _PlainAttention._users += 1
+            if self._users == 1:
+                self._stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            _PlainAttention._users -= 1
+            if not self._users:
+                self._stack.close()
+
+
+class _Tapping(TorchFunctionMode):
+    """Adds each factored layer's tap to its output, notes its input, and softens the ReLUs."""
+
+    def __init__(self, taps: Mapping[int, Tensor], softness: float) -> None:
+        super().__init__()
+        self._taps, self._softness = taps, softness
+        self.inputs: dict[int, Tensor] = {}
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is nn.functional.linear:
+            given, weight, _ = linear_arguments(*args, **kwargs)
+            if id(weight) in self._taps:
+                self.inputs[id(weight)] = given.reshape(-1, given.shape[-1]).clone()
+                out = func(*args, **kwargs)
+                return out + self._taps[id(weight)].view_as(out)
+        if self._softness and func in RELUS and args:
+            return self._soft(args[0], is_in_place=func.__name__.endswith("_") or kwargs.get("inplace", False))
+        return func(*args, **kwargs)
+
+    def _soft(self, before: Tensor, is_in_place: bool) -> Tensor:
+        """The added square is 0 and has a slope of 0. Its curvature is a sigmoid's slope."""
+        fixed = before.detach()
+        steepness = (self._softness**2 * fixed.square().mean()).clamp_min(1e-24).rsqrt()
+        soft, offset = (fixed * steepness).sigmoid(), before - fixed
+        after = before.relu() + offset * offset * ((soft - soft * soft) * (steepness / 2))
+        return before.copy_(after) if is_in_place else after
+
+
+def _part(tensor: Tensor, tile: Tile, has_records: bool = True) -> Tensor:
+    """An axis of length 1 is shared, and stays whole."""
+    trials, views = (cut if size > 1 else slice(None) for cut, size in zip(tile, tensor.shape[:2], strict=False))
+    return tensor[trials, views, ..., tile[2]] if has_records else tensor[trials, views]
+
+
+@dataclass(frozen=True, eq=False)
+class _Graph:
+    """One tile's pass. Tensors are [trial, view, record, ...]."""
+
+    records: Tensor
+    logits: Tensor
+    leaves: list[dict[str, Tensor]]  # Per block: its tap, or its tensors' copies.
+    inputs: dict[int, Tensor]  # Of the factored blocks.
+
+
+@dataclass(frozen=True, eq=False)
+class FunctionalPass:
+    """A `Backpropagation`. A unit's usual range is the root mean square of its layer, for that record."""
+
+    gradients: Factors
+    arithmetic: "Functional"
+    weights: Parameters
+    features: Tensor
+    labels: Tensor
+
+    def record_slope(self) -> Tensor:
+        return self.arithmetic.slope(self, None, 0.0)
+
+    def pull_back(self, slope: Factors, softness: float = 0.0) -> Tensor:
+        return self.arithmetic.slope(self, slope, softness)
+
+
+@dataclass(frozen=True, eq=False)
+class Functional:
+    module: nn.Module  # Never called itself, as `functional_call` swaps its tensors while it runs.
+    form: Form
+    layout: Layout
+    starts_linear: bool
+    pass_floats: int  # In one record's activations.
+    mixes: bool  # Whether records go through together, so that only the sum of their gradients means anything.
+    _idle: dict[tuple[torch.device, torch.dtype], list[nn.Module]] = field(default_factory=dict, init=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_idle": {}}
+
+    @property
+    def record_floats(self) -> int:
+        """Activations live only within a tile."""
+        return sum(each.size if each.is_written_out else sum(each.shape) for each in self.layout.blocks)
+
+    @cached_property
+    def _slots(self) -> dict[str, str]:
+        """Each place that holds a trained tensor, once. torch's own tying loses track of a layer that is used twice."""
+        names = {id(each): name for name, each in self.module.named_parameters() if each.requires_grad}
+        return {
+            slot: names[id(each)]
+            for prefix, layer in self.module.named_modules()
+            for slot, each in layer.named_parameters(prefix, recurse=False, remove_duplicate=False)
+            if id(each) in names
+        }
+
+    @contextmanager
+    def _working(self, like: Tensor) -> Iterator[nn.Module]:
+        """A copy of the module that no other thread has, with autograd on."""
+        with torch.inference_mode(False), torch.enable_grad(), _PlainAttention():
+            idle = self._idle.setdefault((like.device, like.dtype), [])
+            try:
+                module = idle.pop()
+            except IndexError:
+                module = copy.deepcopy(self.module).to(like.device, like.dtype).requires_grad_(False)
+            yield module
+            idle.append(module)
+
+    def _tiles(self, weights: Parameters, features: Tensor) -> tuple[tuple[int, int, int], list[Tile]]:
+        trials, views = torch.broadcast_shapes(weights[0].shape[:2], features.shape[:2])
+        room = (_GPU_TILE_FLOATS if features.is_cuda else _TILE_FLOATS) // (self.pass_floats + self.record_floats)
+        records = features.shape[3]
+        tall = records if self.mixes else min(records, max(room // views, min(room, _FEWEST_RECORDS), 1))
+        wide = min(views, max(room // tall, 1))
+        sizes, whole = (max(room // (tall * wide), 1), wide, tall), (trials, views, records)
+        cuts = ([slice(at, at + size) for at in range(0, n, size)] for size, n in zip(sizes, whole, strict=True))
+        return whole, [(a, b, c) for a, b, c in product(*cuts)]
+
+    def _graph(
+        self, module: nn.Module, weights: Parameters, features: Tensor, tile: Tile, order: int, softness: float = 0.0
+    ) -> _Graph:
+        """`order` is how often it will be differentiated."""
+        records = _part(features, tile).mT.clone(memory_format=torch.contiguous_format).requires_grad_(order > 1)
+        layers = [_part(layer, tile, has_records=False).clone() for layer in weights]
+        whole = (*torch.broadcast_shapes(layers[0].shape[:2], records.shape[:2]), records.shape[2])
+        copies = (*whole[:2], 1) if self.mixes else whole
+        tensors: dict[str, Tensor] = {}
+        taps: dict[str, Tensor] = {}
+        leaves = []
+        for block, layer in zip(self.layout.blocks, layers, strict=True):
+            own = block.unpack(layer[:, :, None])
+            if order and block.is_written_out:
+                own = {name: each.expand(copies + each.shape[3:]).requires_grad_() for name, each in own.items()}
+                leaves.append(own)
+            elif order:
+                leaves.append({block.parts[0][0]: layer.new_zeros(()).expand(*whole, block.rows).requires_grad_()})
+                taps |= leaves[-1]
+            tensors |= own
+
+        def call(tensors: dict[str, Tensor], taps: dict[str, Tensor], rows: Tensor) -> tuple[Tensor, list[Tensor]]:
+            with _Tapping({id(tensors[name]): tap for name, tap in taps.items()}, softness) as tapping:
+                placed = {slot: tensors[name] for slot, name in self._slots.items()}
+                logits = torch.func.functional_call(module, placed, (self.form.given(rows),), tie_weights=False)
+            inputs = [tapping.inputs[id(tensors[name])] for name in taps]
+            return (logits, inputs) if self.mixes else (logits[0], [each[0] for each in inputs])
+
+        if self.mixes:
+            tensors = {name: each[:, :, 0] for name, each in tensors.items()}
+        logits, inputs = _mapped(call, whole[:2] if self.mixes else whole, tensors, taps, records)
+        factored = [index for index, block in enumerate(self.layout.blocks) if not block.is_written_out]
+        return _Graph(records, logits, leaves, dict(zip(factored, inputs, strict=False)))
+
+    def _errors(self, graph: _Graph, labels: Tensor, keep: bool) -> list[Tensor]:
+        """Per block, as [trial, view, out, record]."""
+        flat = [each for leaves in graph.leaves for each in leaves.values()]
+        options = {"create_graph": keep, "allow_unused": True, "materialize_grads": True}
+        found = iter(torch.autograd.grad(graph.logits, flat, _loss_slope(graph.logits, labels), **options))  # type: ignore[arg-type]
+        errors, records = [], graph.logits.shape[2]
+        for block, leaves in zip(self.layout.blocks, graph.leaves, strict=True):
+            own = {name: next(found) for name in leaves}
+            error = block.pack(own)[..., 0] if block.is_written_out else own.popitem()[1]
+            errors.append((error if error.shape[2] == records else (error / records).expand(-1, -1, records, -1)).mT)
+        return errors
+
+    def logits(self, weights: Parameters, features: Tensor) -> Tensor:
+        whole, tiles = self._tiles(weights, features)
+        with self._working(features) as module:
+            parts = [self._graph(module, weights, features, tile, 0).logits.mT for tile in tiles]
+        logits = features.new_empty(*whole[:2], parts[0].shape[2], whole[2])
+        for tile, part in zip(tiles, parts, strict=True):
+            _part(logits, tile).copy_(part)
+        return logits
+
+    def backpropagate(self, weights: Parameters, features: Tensor, labels: Tensor) -> FunctionalPass:
+        (trials, views, records), tiles = self._tiles(weights, features)
+        blocks = self.layout.blocks
+        with self._working(features) as module:
+            errors = [
+                features.new_empty(trials, views, records, block.size).mT
+                if block.is_written_out
+                else features.new_empty(trials, views, block.rows, records)
+                for block in blocks
+            ]
+            inputs = [features.new_ones(trials, views, block.shape[1], records) for block in blocks]
+            for tile in tiles:
+                graph = self._graph(module, weights, features, tile, 1)
+                for whole, error in zip(errors, self._errors(graph, _part(labels, tile), False), strict=True):
+                    _part(whole, tile).copy_(error.detach())
+                for index, given in graph.inputs.items():
+                    _part(inputs[index], tile)[:, :, : given.shape[3]] = given.detach().mT
+        if self.starts_linear:
+            inputs[0] = with_bias_row(features)
+        return FunctionalPass(Factors(tuple(errors), tuple(inputs)), self, weights, features.clone(), labels)
+
+    def slope(self, done: FunctionalPass, slope: Factors | None, softness: float) -> Tensor:
+        """With respect to the records: of the factors along `slope`, or without one of the loss."""
+        (trials, _, _), tiles = self._tiles(done.weights, done.features)
+        with self._working(done.features) as module:
+            found = done.features.new_zeros(trials, *done.features.shape[1:])
+            features = done.features.expand_as(found)
+            for tile in tiles:
+                graph, labels = self._graph(module, done.weights, features, tile, 2, softness), _part(done.labels, tile)
+                if slope is None:
+                    pairs = [(graph.logits, _loss_slope(graph.logits.detach(), labels))]
+                else:
+                    errors = self._errors(graph, labels, True)
+                    pairs = [(error, _part(each, tile)) for error, each in zip(errors, slope.errors, strict=True)]
+                    pairs += [
+                        (given.mT, _part(slope.inputs[index], tile)[:, :, : given.shape[3]])
+                        for index, given in graph.inputs.items()
+                        if index or not self.starts_linear
+                    ]
+                outputs, slopes = zip(*((out, each.clone()) for out, each in pairs if out.requires_grad), strict=True)
+                [own] = torch.autograd.grad(outputs, graph.records, slopes, materialize_grads=True)
+                _part(found, tile).add_(own.mT)
+        return found.add_(summed_like(slope.inputs[0][:, :, :-1], found)) if slope and self.starts_linear else found
+
+
+def _loss_slope(logits: Tensor, labels: Tensor) -> Tensor:
+    """Of the cross-entropy. The label's entry is minus the sum of the others, which keeps a confident record's digits."""
+    own = torch.zeros_like(logits, requires_grad=False).scatter_(3, labels[..., None].expand_as(logits[..., :1]), 1)
+    others = logits.softmax(3) * (1 - own)
+    return others - own * others.sum(3, keepdim=True)
+
+
+def _mapped(call: Callable[..., Any], sizes: Sequence[int], *arguments: Any) -> Any:
+    """`torch.func.vmap` over the leading axes, where a tensor with length 1 is shared."""
+    if not sizes:
+        return call(*arguments)
+
+    def is_shared(tensor: Tensor) -> bool:
+        return len(tensor) == 1
+
+    def each(function: Callable[[Tensor], Any], argument: Any) -> Any:
+        return function(argument) if isinstance(argument, Tensor) else {k: function(v) for k, v in argument.items()}
+
+    given = [each(lambda tensor: tensor[0] if is_shared(tensor) else tensor, argument) for argument in arguments]
+    if sizes[0] == 1:
+        logits, inputs = _mapped(call, sizes[1:], *given)
+        return logits[None], [tensor[None] for tensor in inputs]
+    axes = tuple(each(lambda tensor: None if is_shared(tensor) else 0, argument) for argument in arguments)
+    return torch.func.vmap(lambda *inner: _mapped(call, sizes[1:], *inner), axes)(*given)

@@ -1,0 +1,142 @@
+"""Get hold of a user's module: from a file, a factory or an instance, with any stored weights."""
+
+import copy
+import inspect
+import math
+import runpy
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from fedpac import checks
+from fedpac.errors import InputError
+from fedpac.models.layout import Shape
+
+# A factory draws from torch's one global generator.
+_GLOBAL_GENERATOR = threading.Lock()
+
+
+def explained(error: BaseException) -> str:
+    """An error from a user's code, in one line."""
+    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}".rstrip(": .")
+
+
+def is_file_spec(model: str) -> bool:
+    return model.rpartition(":")[0].endswith(".py") or model.endswith(".py")
+
+
+def _from_file(spec: str) -> tuple[str, object]:
+    file, _, name = spec.rpartition(":")
+    if not file.endswith(".py") or not name.isidentifier():
+        raise InputError(f"model {spec!r} must name a file and a function in it, as in 'model.py:make_model'.")
+    path = checks.path("model", file)
+    if not path.is_file():
+        raise InputError(f"The model's file {file!r} does not exist.")
+    sys.path.insert(0, folder := str(path.resolve().parent))  # As for a script, so that it finds its neighbours.
+    try:
+        found = runpy.run_path(str(path), run_name="fedpac_model")
+    except (Exception, SystemExit) as error:
+        raise InputError(f"The model's file {file!r} failed to run. {explained(error)}.") from error
+    finally:
+        sys.path.remove(folder)
+    if name not in found:
+        own = [key for key, each in found.items() if getattr(each, "__module__", None) == "fedpac_model"]
+        raise checks.unknown(f"name in {file!r}:", name, own or ["a function that you add"])
+    return f"{path.name}:{name}", found[name]
+
+
+def _offered(factory: Callable[..., object], shape: Shape, classes: int) -> dict[str, Any]:
+    """Whichever of these the factory requires. Its own defaults stand."""
+    offer = {"features": math.prod(shape), "classes": classes, "shape": shape}
+    try:
+        parameters = inspect.signature(factory).parameters
+    except ValueError:
+        return {}
+    return {key: offer[key] for key, each in parameters.items() if key in offer and each.default is each.empty}
+
+
+def read_weights(weights: object) -> dict[str, Tensor]:
+    """From a safetensors file, or from a `state_dict`."""
+    if isinstance(weights, Mapping) and all(isinstance(each, Tensor) for each in weights.values()):
+        return {name: each.detach().to("cpu", copy=True) for name, each in weights.items()}
+    path = checks.path("weights", weights)
+    try:
+        return safetensors.torch.load(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read the weights {str(path)!r}: {error.strerror}.") from None
+    except (safetensors.SafetensorError, KeyError, ValueError, RuntimeError):
+        raise InputError(
+            f"The weights {str(path)!r} are not a whole safetensors file. FedPAC opens no pickle: save them with "
+            "safetensors.torch.save_model."
+        ) from None
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    name: str  # It holds no folder, as it goes into plans.
+    made: nn.Module | Callable[..., object]
+    arguments: dict[str, Any]
+
+    @classmethod
+    def of(cls, model: object, shape: Shape, classes: int) -> "Source":
+        if isinstance(model, str):
+            name, model = _from_file(model.strip())
+        else:
+            name = f"python:{getattr(model, '__name__', type(model).__name__)}"
+        if isinstance(model, nn.Module):
+            return cls(name, model, {})
+        if not callable(model):
+            raise InputError(
+                "model must be 'linear', 'mlp:H', 'cnn', 'file.py:factory', an nn.Module or a function that returns "
+                f"one, not a {type(model).__name__}."
+            )
+        return cls(name, model, _offered(model, shape, classes))
+
+    def build(self, seed: int) -> nn.Module:
+        """It may be the user's own object, so it is only ever read."""
+        if isinstance(self.made, nn.Module):
+            return self.made
+        with _GLOBAL_GENERATOR, torch.inference_mode(False), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            try:
+                module = self.made(**self.arguments)
+            except Exception as error:
+                raise InputError(
+                    f"The model's factory {self.name} failed. {explained(error)}. It may require the arguments "
+                    "features, classes and shape, and no others."
+                ) from error
+        if not isinstance(module, nn.Module):
+            raise InputError(f"The model's factory {self.name} returned a {type(module).__name__}, not an nn.Module.")
+        return module
+
+
+def private_copy(module: nn.Module) -> nn.Module:
+    """On the CPU, in float32."""
+    try:
+        return copy.deepcopy(module).to("cpu", torch.float32)
+    except Exception as error:
+        raise InputError(f"The model cannot be copied to the CPU. {explained(error)}.") from error
+
+
+def load_into(module: nn.Module, weights: Mapping[str, Tensor], name: str | Path) -> list[str]:
+    """Return what does not fit. Tensors that `weights` lacks stay as they are."""
+    own, problems = module.state_dict(), []
+    if unknown := [key for key in weights if key not in own]:
+        problems.append(f"The weights hold tensors that {name} lacks: {listed(unknown)}. It has {listed(list(own))}.")
+    for key in weights.keys() & own.keys():
+        if weights[key].shape == own[key].shape:
+            own[key].copy_(weights[key])
+        else:
+            problems.append(f"The weights' {key!r} is {tuple(weights[key].shape)}, not {tuple(own[key].shape)}.")
+    return sorted(problems)
+
+
+def listed(names: list[str], most: int = 4) -> str:
+    return ", ".join(map(repr, names[:most])) + (f" and {len(names) - most} more" if len(names) > most else "")

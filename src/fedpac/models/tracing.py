@@ -1,0 +1,209 @@
+"""Watch a module make one pass, to learn which of FedPAC's ways of computing fits it."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from fedpac.models.convolution import Pair, Stage
+from fedpac.models.convolutional import ConvolutionalNetwork
+from fedpac.models.dense import DenseNetwork
+from fedpac.models.layout import Block, Layout, Shape
+from fedpac.models.network import Network
+
+RELUS = frozenset({nn.functional.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_})
+
+_VIEWS = frozenset({"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous"})
+_DROPOUTS = frozenset({"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout"})
+
+
+@dataclass(frozen=True)
+class Form:
+    """How a record's features are handed to a module."""
+
+    shape: Shape
+    colour: Shape | None = None  # Height, width and 3, where the features lie in that order and not as in `shape`.
+
+    def given(self, rows: Tensor) -> Tensor:
+        """From [record, feature], or one [feature], to a batch that the module may overwrite."""
+        rows = rows.reshape(-1, *self.colour).permute(0, 3, 1, 2) if self.colour else rows
+        return rows.reshape(-1, *self.shape).clone()
+
+
+def _tensors(value: object) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _tensors(each)
+
+
+def linear_arguments(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Those of `nn.functional.linear`, however they were passed."""
+    return input, weight, bias
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    function: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    result: Any
+
+    @property
+    def name(self) -> str:
+        return str(getattr(self.function, "__name__", ""))
+
+    def argument(self, position: int, name: str, default: object = None) -> Any:
+        return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
+
+    def pair(self, position: int, name: str, default: object) -> Pair:
+        value = self.argument(position, name) or default
+        values = list(value) if isinstance(value, list | tuple) else [value]
+        return values[0], values[-1]
+
+    @property
+    def changes_nothing(self) -> bool:
+        """Whether it keeps the records apart, and their values in their order."""
+        if self.name in _DROPOUTS:
+            return not self.argument(2, "training", True)
+        return self.name in _VIEWS and len(self.result) == len(self.args[0])
+
+
+class _Recording(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[Call] = []
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if next(_tensors(result), None) is not None or func is Tensor.__setitem__:
+            self.calls.append(Call(func, args, kwargs or {}, result))
+        return result
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    form: Form
+    given: Tensor
+    calls: list[Call]
+    logits: Tensor
+    trained: dict[str, nn.Parameter]
+
+    @classmethod
+    def of(cls, module: nn.Module, form: Form, rows: Tensor) -> "Trace":
+        given = form.given(rows)
+        with torch.no_grad(), _Recording() as recording:
+            logits = module(given)
+        trained = {name: each for name, each in module.named_parameters() if each.requires_grad}
+        return cls(form, given, recording.calls, logits, trained)
+
+    @property
+    def pass_floats(self) -> int:
+        return sum(each.numel() for call in self.calls for each in _tensors(call.result)) // len(self.given)
+
+    def _own_names(self) -> dict[int, str]:
+        """Of the trained tensors that only one call uses."""
+        uses = Counter(id(each) for call in self.calls for each in _tensors([call.args, call.kwargs]))
+        return {id(each): name for name, each in self.trained.items() if uses[id(each)] == 1}
+
+    def _block(self, names: dict[int, str], call: Call) -> Block | None:
+        """A layer's weight with its bias, as far as they are trained and its own."""
+        weight, bias = call.argument(1, "weight"), call.argument(2, "bias")
+        if id(weight) not in names or weight.dim() < 2:
+            return None
+        return Block(len(weight), tuple((names[id(x)], tuple(x.shape)) for x in (weight, bias) if id(x) in names))
+
+    def _leading(self) -> Iterator[tuple[Call, bool]]:
+        """Each call that changes something, and whether it takes the last such call's result, or at first the input."""
+        current = {id(self.given)}
+        for call in self.calls:
+            follows = bool(call.args) and id(call.args[0]) in current
+            if follows and call.changes_nothing:
+                current.add(id(call.result))
+            else:
+                yield call, follows
+                current = {id(call.result)}
+        if id(self.logits) not in current:
+            yield Call(type(None), (), {}, None), False
+
+    def layout(self) -> tuple[Layout, bool]:
+        """For the general path, and whether its first block is a linear layer with a bias on the raw features."""
+        names, blocks, starts_linear = self._own_names(), [], False
+        first, follows = next(self._leading())
+        for call in self.calls:
+            if call.function is nn.functional.linear and (block := self._block(names, call)):
+                given = call.argument(0, "input")
+                if math.prod(given.shape[:-1]) == len(given) == len(self.given):  # One row a record.
+                    blocks.append(block)
+                    starts_linear |= call is first and follows and len(block.parts) == 2 and not self.form.colour
+        factored = Layout(tuple(blocks)).shapes
+        rest = tuple((name, tuple(each.shape)) for name, each in self.trained.items() if name not in factored)
+        by_layer: dict[str, list[tuple[str, Shape]]] = {}
+        for name, shape in rest:
+            by_layer.setdefault(name.rpartition(".")[0], []).append((name, shape))
+        return Layout((*blocks, *(Block(1, tuple(parts), True) for parts in by_layer.values()))), starts_linear
+
+    def hand_written(self) -> tuple[Network, Layout] | None:
+        """The network with hand-written derivatives that does the same, if there is one, and the module's names."""
+        steps, names = list(self._leading()), self._own_names()
+        if not all(follows for _, follows in steps):
+            return None
+        calls = [call for call, _ in steps]
+        if calls and calls[-1].name == "log_softmax" and calls[-1].argument(1, "dim") in (1, -1):
+            calls.pop()  # It changes neither the loss nor the prediction.
+        stages: list[Stage] = []
+        blocks, widths = [], []
+        while calls:
+            call, block = calls.pop(0), None
+            if call.function in (nn.functional.linear, nn.functional.conv2d):
+                block = self._block(names, call)
+            after = []
+            while calls and (calls[0].function in RELUS or calls[0].name == "max_pool2d"):
+                after.append(calls.pop(0))
+            pools = [each for each in after if each.function not in RELUS]
+            if not block or len(block.parts) < 2 or (len(after) > len(pools)) != bool(calls):
+                return None
+            if call.function is nn.functional.linear and not pools and call.args[0].dim() == 2:
+                widths += [block.shape[1] - 1, block.rows][bool(widths) :]
+                blocks.append(block)
+            elif not widths and (stage := _stage(call, pools)):
+                stages.append(stage)
+                blocks.append(replace(block, is_written_out=True))
+            else:
+                return None
+        layout = Layout(tuple(blocks))
+        if not widths or set(layout.shapes) != set(self.trained):
+            return None
+        if self.form.colour:
+            if not stages or stages[0].given != (3, *self.form.colour[:2]):
+                return None
+            stages[0] = replace(stages[0], channels_last=True)
+        head = DenseNetwork(tuple(widths))
+        return ConvolutionalNetwork(tuple(stages), head) if stages else head, layout
+
+
+def _stage(call: Call, pools: list[Call]) -> Stage | None:
+    given, weight = call.args[0], call.argument(1, "weight")
+    is_plain = call.argument(6, "groups", 1) == 1 and not isinstance(call.argument(4, "padding"), str)
+    if call.function is not nn.functional.conv2d or given.dim() != 4 or not is_plain or len(pools) > 1:
+        return None
+    window = (1, 1)
+    for pool in pools:
+        window = pool.pair(1, "kernel_size", 1)
+        settings = (pool.pair(2, "stride", window), pool.pair(3, "padding", 0), pool.pair(4, "dilation", 1))
+        if (
+            settings != (window, (0, 0), (1, 1))
+            or pool.argument(5, "ceil_mode")
+            or pool.args[0].shape != call.result.shape
+        ):
+            return None
+    spacing = call.pair(3, "stride", 1), call.pair(4, "padding", 0), call.pair(5, "dilation", 1)
+    return Stage(tuple(given.shape[1:]), len(weight), tuple(weight.shape[2:]), *spacing, window)

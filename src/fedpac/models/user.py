@@ -1,0 +1,149 @@
+"""A user's module as a `Network`: its own names and first weights, on the fastest arithmetic that reproduces it."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from fedpac.errors import InputError
+from fedpac.models.factors import Parameters, flattened
+from fedpac.models.functional import Functional
+from fedpac.models.layout import Layout
+from fedpac.models.network import Backpropagation, Network
+from fedpac.models.source import Source, explained
+from fedpac.models.tracing import Trace
+from fedpac.models.validation import Verdict
+from fedpac.randomness import TrialStreams
+
+_AGREEMENT = 1e-3
+_DIGEST_DIGITS = 16
+
+
+def _digest(facts: Iterable[object]) -> str:
+    digest = hashlib.sha256()
+    for fact in facts:
+        is_tensor = isinstance(fact, Tensor)
+        digest.update(fact.detach().double().numpy().tobytes() if is_tensor else repr(fact).encode())  # type: ignore[attr-defined]
+    return digest.hexdigest()[:_DIGEST_DIGITS]
+
+
+def body_digest(module: nn.Module, trace: Trace) -> str:
+    """Of all that training leaves alone: the operations, their settings and shapes, and the frozen tensors."""
+    operations = [
+        (call.name, getattr(call.result, "shape", None), [x for x in call.args if isinstance(x, int | float)])
+        for call in trace.calls
+    ]
+    trained = {id(each) for each in trace.trained.values()}
+    tensors = [*module.named_parameters(), *module.named_buffers()]
+    frozen = [each for _, each in tensors if id(each) not in trained]
+    return _digest([operations, [(name, tuple(each.shape)) for name, each in tensors], *frozen])
+
+
+def start_digest(first: Mapping[str, Tensor], fresh: Iterable[str]) -> str:
+    """Of the first weights. Those drawn afresh count by their size alone, as their last bits differ between CPUs."""
+    sizes = {name: f"{float(first[name].square().mean().sqrt()):.2g}" for name in fresh}
+    return _digest(sizes.get(name, each) for name, each in first.items())
+
+
+def _reproduces(
+    arithmetic: Network | Functional, layout: Layout, module: nn.Module, trace: Trace, rows: Tensor
+) -> bool:
+    """Whether it gives the gradient that plain autograd does, and that gradient's slope can be had."""
+    labels = torch.arange(len(rows), device="cpu") % trace.logits.shape[1]
+    with torch.enable_grad():
+        loss = nn.functional.cross_entropy(module(trace.form.given(rows)), labels, reduction="sum")
+        found = torch.autograd.grad(loss, list(trace.trained.values()), allow_unused=True, materialize_grads=True)
+    with torch.no_grad():
+        theirs = flattened(layout.pack(dict(zip(trace.trained, found, strict=True))))
+        done = arithmetic.backpropagate(layout.pack(trace.trained), rows.T[None, None], labels[None, None])
+        summed = done.gradients.summed()
+        is_same = (flattened(summed) - theirs).norm() <= _AGREEMENT * theirs.norm()
+        return bool(is_same and done.pull_back(done.gradients.slope_of_inner(summed), 0.1).isfinite().all())
+
+
+def fastest_arithmetic(
+    module: nn.Module, trace: Trace, rows: Tensor, verdict: Verdict
+) -> tuple[Network | Functional, Layout]:
+    """A failure goes into the verdict."""
+    if (known := trace.hand_written()) and _reproduces(*known, module, trace, rows):
+        return known
+    layout, starts_linear = trace.layout()
+    general = Functional(module, trace.form, layout, starts_linear, trace.pass_floats, verdict.mixes)
+    try:
+        if not _reproduces(general, layout, module, trace, rows):
+            verdict.problems.append(
+                "Its gradient, taken record by record, is not its gradient on a batch, or cannot be differentiated. "
+                "Its forward must treat every record alike, whatever the batch's size."
+            )
+    except Exception as error:
+        verdict.problems.append(
+            f"torch.func cannot batch it or differentiate it twice. {explained(error)}. Its forward may not branch on "
+            "a tensor's values, or use nn.LSTM, nn.GRU or integer inputs."
+        )
+    return general, layout
+
+
+@dataclass(frozen=True, eq=False)
+class UserNetwork(Network):
+    name: str
+    arithmetic: Network | Functional
+    names: Layout
+    width: int
+    first: dict[str, Tensor]  # Its whole state before training.
+    aliases: dict[str, str]  # For each further name of a tied tensor, the one that is trained.
+    fresh: tuple[str, ...] = ()  # The trained tensors that each trial draws anew, from `source`.
+    source: Source | None = None
+    digest: str | None = None
+    remarks: tuple[str, ...] = ()
+
+    @property
+    def spec(self) -> str:
+        return self.name
+
+    @property
+    def layout(self) -> Layout:
+        return self.names
+
+    @property
+    def features(self) -> int:
+        return self.width
+
+    @property
+    def record_floats(self) -> int:
+        return self.arithmetic.record_floats
+
+    @property
+    def starts_linear(self) -> bool:
+        return self.arithmetic.starts_linear
+
+    @property
+    def fingerprint(self) -> str | None:
+        return self.digest
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return self.remarks
+
+    def _drawn(self, generator: torch.Generator) -> Parameters:
+        if not self.source or not self.fresh:
+            return self.names.pack(self.first)
+        built = self.source.build(int(torch.randint(2**62, (), generator=generator, device="cpu"))).state_dict()
+        if any(name not in built or built[name].shape != self.first[name].shape for name in self.fresh):
+            raise InputError(f"The model's factory {self.name} must return the same architecture every time.")
+        return self.names.pack(self.first | {name: built[name].to("cpu", torch.float32) for name in self.fresh})
+
+    def initial(self, streams: TrialStreams) -> Parameters:
+        drawn = [self._drawn(streams.generator(trial)) for trial in range(len(streams))]
+        return tuple(torch.cat(layer).to(streams.device) for layer in zip(*drawn, strict=True))
+
+    def logits(self, weights: Parameters, features: Tensor) -> Tensor:
+        return self.arithmetic.logits(weights, features)
+
+    def backpropagate(self, weights: Parameters, features: Tensor, labels: Tensor) -> Backpropagation:
+        return self.arithmetic.backpropagate(weights, features, labels)
+
+    def state(self, weights: Parameters) -> dict[str, Tensor]:
+        whole = self.first | self.names.named(weights)
+        return {name: whole[self.aliases.get(name, name)].clone().contiguous() for name in self.first}
