@@ -4,6 +4,7 @@ import modules
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fedpac.models import convolutional, functional
 from fedpac.models.choice import build_network, network_of
@@ -30,7 +31,8 @@ def by_autograd(module, network, weights, records, labels, direction, shape):
     trained = {name: each for name, each in module.named_parameters() if each.requires_grad}
     records, mean = records.clone().requires_grad_(), 0
     for record, label in zip(records.T, labels, strict=True):
-        loss = nn.functional.cross_entropy(module(record.reshape(1, *shape)), label[None])
+        with sdpa_kernel(SDPBackend.MATH):
+            loss = nn.functional.cross_entropy(module(record.reshape(1, *shape)), label[None])
         found = torch.autograd.grad(loss, [*trained.values()], create_graph=True, materialize_grads=True)
         gradient = flattened(network.weights_of(dict(zip(trained, found, strict=True))))[0, 0]
         mean = mean + gradient * (CLIP / gradient.norm()).clamp_max(1) / len(labels)

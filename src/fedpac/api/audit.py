@@ -22,6 +22,7 @@ from fedpac.auditing.utility import compare
 from fedpac.data.loading import ReadingOptions, Source
 from fedpac.engine.placement import Placement
 from fedpac.errors import InputError
+from fedpac.models.choice import Model, Weights
 from fedpac.protections.spec import Spec
 from fedpac.results.kinds import Audit
 from fedpac.sections import Attacker
@@ -64,7 +65,8 @@ def audit(
     trials: int | None = None,
     attacker: str | None = None,
     phase_two: bool = False,
-    model: str | None = None,
+    model: Model | None = None,
+    weights: Weights | None = None,
     clients: int | None = None,
     rounds: int | None = None,
     local_steps: int | None = None,
@@ -88,7 +90,9 @@ def audit(
     the plan's value, or else the default of `fedpac.plan`. With `single_site`, the data is one site's, and
     the records that it would train on are attacked.
     """
-    wishes = Wishes(samples, protection, model, clients, rounds, local_steps, batch_size, learning_rate, metric, delta)
+    wishes = Wishes(
+        samples, protection, model, clients, rounds, local_steps, batch_size, learning_rate, metric, delta, weights
+    )
     recipe = check_recipe(Sources(data, reading, auxiliary, skew), wishes, seed, plan, single_site)
     planned, inputs = _planned_trials(recipe, attacker, check_trials(trials)), recipe.inputs
     if single_site and phase_two:

@@ -83,6 +83,7 @@ def notices(recipe: Recipe) -> Iterator[str]:
     for dataset in filter(None, (inputs.dataset, inputs.public)):
         yield from dataset.notices
     yield from inputs.data.encoding.notices(inputs.dataset)
+    yield from recipe.setting.client.network.notes
     if inputs.dataset.groups is not None and (more := int((np.bincount(inputs.dataset.groups) > rows).sum())):
         yield f"{more:,} people have more than {rows} rows. A random {rows} of each are used, and the rest left out."
     yield from _of_home(recipe) if inputs.home else _of_pool(recipe)

@@ -13,6 +13,7 @@ from fedpac.auditing.study import study_setting
 from fedpac.data.loading import ReadingOptions, Source
 from fedpac.engine.placement import Placement
 from fedpac.errors import InputError
+from fedpac.models.choice import Model, Weights
 from fedpac.planning.families import LARGEST_STRENGTH, Family, parse_families, with_strength
 from fedpac.planning.goal import Goal, default_utility_cap
 from fedpac.planning.planner import Searched, find_plan
@@ -62,7 +63,8 @@ def plan(
     confidence: float = defaults.CONFIDENCE,
     trials: int | None = None,
     attacker: str = defaults.ATTACKER,
-    model: str = defaults.MODEL,
+    model: Model = defaults.MODEL,
+    weights: Weights | None = None,
     clients: int | None = None,
     rounds: int = defaults.ROUNDS,
     local_steps: int = defaults.LOCAL_STEPS,
@@ -94,7 +96,9 @@ def plan(
     trials, confidence = check_trials(trials), check_confidence(confidence)
     # The count and the protection are the search's to fill in.
     fewest = 1 if batch_size is None else checks.whole("batch_size", batch_size, 1, 10**12)
-    wishes = Wishes(fewest, "none", model, clients, rounds, local_steps, batch_size, learning_rate, metric, delta)
+    wishes = Wishes(
+        fewest, "none", model, clients, rounds, local_steps, batch_size, learning_rate, metric, delta, weights
+    )
     recipe = check_recipe(Sources(data, reading, auxiliary, skew), wishes, seed)
     attackers = check_attackers(attacker, recipe)
     for family in families:

@@ -7,7 +7,7 @@ from typing import TypeAlias, cast, get_args
 from fedpac import checks, defaults
 from fedpac.api.inputs import Inputs, Sources, federation_inputs, home_inputs
 from fedpac.errors import InputError
-from fedpac.models.choice import build_network
+from fedpac.models.choice import Model, Weights, build_network, network_for
 from fedpac.protections.base import Schedule
 from fedpac.protections.chain import Chain
 from fedpac.protections.encrypt import Encrypt
@@ -34,7 +34,7 @@ class Wishes:
 
     samples: int | None
     protection: Spec | None
-    model: str | None
+    model: Model | None
     clients: int | None
     rounds: int | None
     local_steps: int | None
@@ -42,6 +42,7 @@ class Wishes:
     learning_rate: float | None
     metric: str | None
     delta: float | None
+    weights: Weights | None = None
 
     @classmethod
     def of(cls, plan: Plan) -> "Wishes":
@@ -79,9 +80,10 @@ def _given(value: object, default: object) -> object:
 
 def _certified_plan(source: PlanSource, wishes: Wishes) -> Plan:
     """It may have been edited, which an audit can check and `train` refuses."""
-    if clashes := [name for name, value in vars(wishes).items() if value is not None]:
-        raise InputError(f"A plan fixes the whole setting. Leave out {' and '.join(clashes)}, or the plan.")
     plan = source if isinstance(source, Plan) else read_result(checks.path("plan", source), Plan, "plan")
+    again = ("model", "weights") if plan.training.model_fingerprint else ()  # A plan holds no code.
+    if clashes := [name for name, value in vars(wishes).items() if value is not None and name not in again]:
+        raise InputError(f"A plan fixes the whole setting. Leave out {' and '.join(clashes)}, or the plan.")
     if plan.status != "certified":
         raise InputError(f"The plan's status is {plan.status}, so it has no setting to run. Follow its advice first.")
     return plan
@@ -118,6 +120,7 @@ def check_recipe(
 ) -> Recipe:
     seed = checks.whole("seed", seed, 0, _LARGEST_SEED)
     plan = None if source is None else _certified_plan(source, wishes)
+    model, weights = wishes.model, wishes.weights
     wishes = Wishes.of(plan) if plan else wishes
     if missing := [name for name in ("samples", "protection") if getattr(wishes, name) is None]:
         raise InputError(f"The setting lacks {' and '.join(missing)}. Give samples and a protection, or a plan.")
@@ -131,7 +134,11 @@ def check_recipe(
         inputs = federation_inputs(sources, wishes.clients, seeds.split, plan)
         _require_enough(inputs, samples)
     data = inputs.data
-    network = build_network(_given(wishes.model, defaults.MODEL), data.encoding.shape, data.classes)
+    sizes = data.encoding.shape, data.classes
+    if plan:
+        network = network_for(plan.training.model, plan.training.model_fingerprint, model, *sizes, weights)
+    else:
+        network = build_network(_given(model, defaults.MODEL), *sizes, weights)
     client = Client(network, protection.naming(network.layout), _schedule(wishes, samples, data.pool.rows.shape[1]))
     rate = checks.within(
         "learning_rate", _given(wishes.learning_rate, usual_learning_rate(client)), *LEARNING_RATE_RANGE

@@ -15,6 +15,7 @@ from fedpac.data.loading import ReadingOptions, Source
 from fedpac.data.split import Records
 from fedpac.engine.placement import Placement
 from fedpac.errors import TooLargeError
+from fedpac.models.choice import Model, Weights
 from fedpac.models.factors import Parameters
 from fedpac.protections.spec import Spec
 from fedpac.randomness import TrialStreams
@@ -52,7 +53,8 @@ def train(
     plan: PlanSource | None = None,
     delta: float | None = None,
     metric: str | None = None,
-    model: str | None = None,
+    model: Model | None = None,
+    weights: Weights | None = None,
     clients: int | None = None,
     rounds: int | None = None,
     local_steps: int | None = None,
@@ -74,7 +76,9 @@ def train(
 
     `encrypt` runs the real cipher, with fresh keys or with those in the folder `keys`.
     """
-    wishes = Wishes(samples, protection, model, clients, rounds, local_steps, batch_size, learning_rate, metric, delta)
+    wishes = Wishes(
+        samples, protection, model, clients, rounds, local_steps, batch_size, learning_rate, metric, delta, weights
+    )
     recipe = check_recipe(Sources(data, reading, auxiliary, skew), wishes, seed, plan)
     if recipe.plan:
         require_unedited(recipe.plan, "The plan")

@@ -12,7 +12,6 @@ from torch import Tensor
 from fedpac.attacks.descent import Descent
 from fedpac.attacks.levels import Levels
 from fedpac.attacks.view import View
-from fedpac.models.factors import dot, over_steps
 
 _SWEEPS = 3
 _MOST_MOVES = 24  # Per record and sweep, the most promising first.
@@ -37,11 +36,9 @@ class _Search:
         return fit.sum(1, keepdim=True) + self.log_shares.gather(2, state).sum(2, keepdim=True)
 
     def merits(self, records: Tensor) -> tuple[Tensor, Tensor]:
-        """Each level's log posterior with the other columns held, by the slope and the first layer's curvature.
-        That curvature follows."""
+        """Each level's log posterior with the other columns held, by the slope and the curvature, which follows."""
         levels, update = self._levels, self._view.replay(records)
-        errors = over_steps(update.shares.errors[0], self._view.rounds)
-        curvature = (dot(errors, errors) * self._precision).sum(1, keepdim=True)
+        curvature = (self._view.sensitivity(records, update.shares) * self._precision).sum(1, keepdim=True)
         slope = update.pull_back(
             self._remainders.slope(update.shares, lambda own, cross: (self._precision, self._precision))
         )

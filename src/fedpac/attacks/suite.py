@@ -86,12 +86,20 @@ CORE: dict[Attacker, tuple[str, ...]] = {
 }
 """The members that run wherever they apply, whatever the pilot finds."""
 
+_READ_FIRST_LAYER = {CLOSED_FORM, SHORTLIST, "whitened-coarse", "whitened", "whitened-fine"}
+
 
 def for_clean_uploads(attacker: Attacker, client: Client) -> tuple[str, ...]:
     """The members that run on unprotected uploads for the pictures, and for the server's control."""
     if attacker == "server":
-        return GAUSSIAN_PRIOR_LONG, "whitened", "whitened-fine"
-    return (CLOSED_FORM, ROWS_APART) if client.schedule.rows > 1 else (CLOSED_FORM,)
+        members: tuple[str, ...] = (GAUSSIAN_PRIOR_LONG, "whitened", "whitened-fine")
+    else:
+        members = (CLOSED_FORM, ROWS_APART) if client.schedule.rows > 1 else (CLOSED_FORM,)
+    return _fitting(members, client) or (GAUSSIAN_PRIOR_LONG,)
+
+
+def _fitting(members: Iterable[str], client: Client) -> tuple[str, ...]:
+    return tuple(name for name in members if client.network.starts_linear or name not in _READ_FIRST_LAYER)
 
 
 def applicable(members: Iterable[str], prior: Prior, client: Client) -> tuple[str, ...]:
@@ -103,7 +111,7 @@ def applicable(members: Iterable[str], prior: Prior, client: Client) -> tuple[st
         NOISE_BLIND: client.protection.find(Own),
         **dict.fromkeys((ROWS_APART, ROWS_ALIKE), client.schedule.rows > 1),
     }
-    return tuple(name for name in members if needs.get(name, True))
+    return tuple(name for name in _fitting(members, client) if needs.get(name, True))
 
 
 @dataclass(frozen=True, eq=False)

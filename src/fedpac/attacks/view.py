@@ -10,10 +10,12 @@ from fedpac.attacks.path import PathFinder
 from fedpac.attacks.prior import Prior
 from fedpac.attacks.reading import Reading, Sphere
 from fedpac.attacks.written_out import WrittenOut, by_person
-from fedpac.models.factors import Factors, Parameters, over_steps
+from fedpac.models.factors import Factors, Parameters, dot, over_steps, total
+from fedpac.seeds import Seed
 from fedpac.training.client import Client, Hand, Update
 
 SIGNAL_RECORDS = 64
+_NUDGE = 0.5  # Of the prior's spread. A smaller one would make too much of the ReLUs that it flips.
 
 
 def _shared_shares(client: Client, weights: Parameters, records: Tensor, labels: Tensor) -> Factors:
@@ -72,6 +74,22 @@ class View:
         """One over the assumed variance of each uploaded value: the true noise, plus a share `doubt` of
         a record's signal for what the candidate cannot be expected to explain yet."""
         return 1 / (self.noise_variance + doubt**2 * self.signal)
+
+    def sensitivity(self, records: Tensor, shares: Factors) -> Tensor:
+        """The squared change of each record's share per squared change of one feature: [trial, round, 1, record].
+
+        A first linear layer's error gives most of it. Without one, the records are moved in a fixed random direction.
+        """
+        if self.client.network.starts_linear:
+            errors = over_steps(shares.errors[0], self.rounds)
+            return dot(errors, errors)
+        draws = Seed(0).child("sensitivity").generator().standard_normal((records.shape[2], 1))
+        move = records.new_tensor(draws) * (_NUDGE * self.prior.spread)
+        moved = self.replay(records + move).shares
+        pairs = zip(shares.layers, moved.layers, strict=True)
+        both = total(dot(ours[0], theirs[0]) * dot(ours[1], theirs[1]) for ours, theirs in pairs)
+        change = (shares.squared_norms + moved.squared_norms - 2 * both).clamp_min(0)
+        return over_steps(change, self.rounds) * (self.client.schedule.local_steps / move.square().sum())
 
     def around(self, shares: Factors) -> "View":
         """The view whose observation has the slope of the true likelihood at these shares."""

@@ -97,7 +97,11 @@ class Keys:
 @Parameter(name="*")
 @dataclass(frozen=True)
 class Training:
-    model: Annotated[str | None, _flag(_TRAINING, "linear, or mlp:H,H with hidden sizes.", defaults.MODEL)] = None
+    model: Annotated[
+        str | None,
+        _flag(_TRAINING, "linear, mlp:H,H with hidden sizes, cnn, or your own file.py:factory.", defaults.MODEL),
+    ] = None
+    weights: Annotated[str | None, _flag(_TRAINING, "A safetensors file that the model starts from.", "fresh")] = None
     clients: Annotated[_Whole, _flag(_TRAINING, "Sites to simulate, where the data has none.", defaults.CLIENTS)] = None
     skew: Annotated[
         float | None, _flag(_TRAINING, "Deal labels out unevenly, by this Dirichlet concentration. 0.5 is strong.")

@@ -1,8 +1,10 @@
 """From what a user names as the model to the network that computes it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from os import PathLike
+from typing import TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +19,9 @@ from fedpac.models.source import Source, is_file_spec, listed, load_into, privat
 from fedpac.models.tracing import Form, Trace
 from fedpac.models.user import UserNetwork, body_digest, fastest_arithmetic, start_digest
 from fedpac.models.validation import Verdict, probe, validate
+
+Model: TypeAlias = str | nn.Module | Callable[..., nn.Module]
+Weights: TypeAlias = str | PathLike[str] | Mapping[str, Tensor]
 
 _BUILT_IN = ("linear", "mlp", CNN)
 

@@ -99,7 +99,7 @@ class ConvolutionalPass:
         return self._for_records([step.stage.unpatched(step.weights.mT @ step.error) for step in firsts])
 
     def pull_back(self, slope: Factors, softness: float = 0.0) -> Tensor:
-        """The slope is a change of the weights. Carry its effect up through the stages, and that effect's slope down."""
+        """The slope is a change of the weights. Carry its effect up the stages, and that effect's slope down."""
         depth, grid = len(self.tiles[0][1]), self.grid
         changes = [grid.rows(each) for each in slope.errors[:depth]]
         effects, mask_slopes = [], []
@@ -179,7 +179,8 @@ class ConvolutionalNetwork(Network):
         return (*layers, *self.head.initial(streams))
 
     def _forward(self, weights: Parameters, features: Tensor) -> tuple[_Grid, Iterator[tuple[slice, list[_Step]]]]:
-        grid = _Grid(*torch.broadcast_shapes(weights[0].shape[:2], features.shape[:2]), features.shape[3])
+        trials, views = map(max, weights[0].shape[:2], features.shape[:2])
+        grid = _Grid(trials, views, features.shape[3])
         floats = sum(stage.patch_size * stage.places for stage in self.stages)
         size = max((_GPU_TILE_FLOATS if features.is_cuda else _TILE_FLOATS) // floats, 1)
         rows, keep = grid.rows(features), len(grid) * floats <= _KEPT_FLOATS

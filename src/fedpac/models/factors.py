@@ -56,6 +56,8 @@ def over_steps(tensor: Tensor, rounds: int) -> Tensor:
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
     """BLAS kernels work on 16 columns at a time. With fewer, the transposed product is 3 to 10 times faster."""
+    if len(left) == 1 < len(right):  # Trials that share a matrix are one product.
+        return (right.mT.flatten(0, 1) @ left[0].T).view(len(right), -1, left.shape[1]).mT.contiguous()
     return (right.mT @ left.mT).mT.contiguous() if right.shape[-1] < 16 else left @ right
 
 
@@ -65,7 +67,7 @@ def times(left: Tensor, right: Tensor) -> Tensor:
         return (right.mT * left.mT).mT
     if right.shape[1] > 1:
         return left @ right
-    return _product(left.flatten(1, 2), right[:, 0]).view(*left.shape[:3], -1)
+    return torch.unflatten(_product(left.flatten(1, 2), right[:, 0]), 1, left.shape[1:3])
 
 
 def transposed_times(left: Tensor, right: Tensor, like: Tensor) -> Tensor:

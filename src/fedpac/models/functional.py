@@ -157,7 +157,7 @@ class Functional:
             idle.append(module)
 
     def _tiles(self, weights: Parameters, features: Tensor) -> tuple[tuple[int, int, int], list[Tile]]:
-        trials, views = torch.broadcast_shapes(weights[0].shape[:2], features.shape[:2])
+        trials, views = map(max, weights[0].shape[:2], features.shape[:2])
         room = (_GPU_TILE_FLOATS if features.is_cuda else _TILE_FLOATS) // (self.pass_floats + self.record_floats)
         records = features.shape[3]
         tall = records if self.mixes else min(records, max(room // views, min(room, _FEWEST_RECORDS), 1))
@@ -172,7 +172,7 @@ class Functional:
         """`order` is how often it will be differentiated."""
         records = _part(features, tile).mT.clone(memory_format=torch.contiguous_format).requires_grad_(order > 1)
         layers = [_part(layer, tile, has_records=False).clone() for layer in weights]
-        whole = (*torch.broadcast_shapes(layers[0].shape[:2], records.shape[:2]), records.shape[2])
+        whole = (*map(max, layers[0].shape[:2], records.shape[:2]), records.shape[2])
         copies = (*whole[:2], 1) if self.mixes else whole
         tensors: dict[str, Tensor] = {}
         taps: dict[str, Tensor] = {}
@@ -204,7 +204,7 @@ class Functional:
         """Per block, as [trial, view, out, record]."""
         flat = [each for leaves in graph.leaves for each in leaves.values()]
         options = {"create_graph": keep, "allow_unused": True, "materialize_grads": True}
-        found = iter(torch.autograd.grad(graph.logits, flat, _loss_slope(graph.logits, labels), **options))  # type: ignore[arg-type]
+        found = iter(torch.autograd.grad(graph.logits, flat, _loss_slope(graph.logits, labels), **options))
         errors, records = [], graph.logits.shape[2]
         for block, leaves in zip(self.layout.blocks, graph.leaves, strict=True):
             own = {name: next(found) for name in leaves}
@@ -267,7 +267,7 @@ class Functional:
 
 
 def _loss_slope(logits: Tensor, labels: Tensor) -> Tensor:
-    """Of the cross-entropy. The label's entry is minus the sum of the others, which keeps a confident record's digits."""
+    """Of the cross-entropy. The label's entry is minus the others' sum, which keeps a confident record's digits."""
     own = torch.zeros_like(logits, requires_grad=False).scatter_(3, labels[..., None].expand_as(logits[..., :1]), 1)
     others = logits.softmax(3) * (1 - own)
     return others - own * others.sum(3, keepdim=True)

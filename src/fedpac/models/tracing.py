@@ -62,7 +62,7 @@ class Call:
     def argument(self, position: int, name: str, default: object = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
 
-    def pair(self, position: int, name: str, default: object) -> Pair:
+    def pair(self, position: int, name: str, default: Any) -> Pair:
         value = self.argument(position, name) or default
         values = list(value) if isinstance(value, list | tuple) else [value]
         return values[0], values[-1]
@@ -160,7 +160,8 @@ class Trace:
         if calls and calls[-1].name == "log_softmax" and calls[-1].argument(1, "dim") in (1, -1):
             calls.pop()  # It changes neither the loss nor the prediction.
         stages: list[Stage] = []
-        blocks, widths = [], []
+        blocks: list[Block] = []
+        widths: list[int] = []
         while calls:
             call, block = calls.pop(0), None
             if call.function in (nn.functional.linear, nn.functional.conv2d):

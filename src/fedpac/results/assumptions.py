@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from fedpac.models.network import Network
 from fedpac.protections.distort import Distort
 from fedpac.protections.own import Own
 from fedpac.protections.vouching import can_vouch
@@ -51,6 +52,16 @@ def _of_attackers(setting: Setting, leakage: Leakage, dp: DifferentialPrivacy) -
             yield "Sparsity and rounding save bytes, and are not privacy: a guess can be checked exactly."
 
 
+def _of_model(network: Network) -> Iterator[str]:
+    if not network.starts_linear:
+        yield (
+            "The model does not begin with a trained linear layer, so no attack could read records straight out of "
+            "it. Attacks on such models are less well tried: give epsilon the more weight."
+        )
+    if network.fingerprint:
+        yield "Any weights that the model starts from are taken to be public, and not learnt from these records."
+
+
 def _of_scope(setting: Setting, scope: Scope) -> Iterator[str]:
     records = {
         "simulated": f"clients drawn at random from these {scope.pool_records:,} pool records",
@@ -92,6 +103,7 @@ def for_measurement(
     if not leakage.server:
         sentences.append("Only the informed attacker was run. It knows all that the server does, and more.")
     sentences += [
+        *_of_model(setting.client.network),
         *_of_scope(setting, scope),
         *_of_epsilon(setting, dp),
     ]

@@ -13,6 +13,8 @@ from fedpac.protections.chain import Chain
 from fedpac.randomness import Noise
 from fedpac.training.clipping import Clipping
 
+_BLOCK_FLOATS = 2**20
+
 
 @dataclass(frozen=True, eq=False)
 class Hand:
@@ -85,6 +87,20 @@ class Client:
         scale = scale if used is None else scale * used
         return Update(raw.gradients.scaled(scale), raw, scale, clipping)
 
+    @property
+    def records_at_once(self) -> int:
+        """Whole people."""
+        return max(_BLOCK_FLOATS // (self.network.record_floats * self.schedule.rows), 1) * self.schedule.rows
+
+    def _gradient(self, weights: Parameters, hand: Hand, used: Tensor | None) -> Parameters:
+        """The sum of a step's shares, a block of records at a time, so that memory does not grow with their count."""
+        summed: Parameters = ()
+        for start in range(0, hand.labels.shape[2], self.records_at_once):
+            cut = (..., slice(start, start + self.records_at_once))
+            update = self.update(weights, hand.features[cut], hand.labels[cut], None if used is None else used[cut])
+            summed = tuple(map(torch.add, summed, update.shares.summed())) if summed else update.shares.summed()
+        return summed
+
     def walk(
         self, start: Parameters, hand: Hand, rate: Tensor | float, disturb: Callable[[Parameters], Parameters]
     ) -> Walk:
@@ -95,7 +111,7 @@ class Client:
             if step:
                 path.append(tuple(layer - rate * each for layer, each in zip(start, moved, strict=True)))
             used = None if hand.used is None else hand.used[:, :, step, None]
-            gradients.append(self.update(path[-1], hand.features, hand.labels, used).shares.summed())
+            gradients.append(self._gradient(path[-1], hand, used))
             taken = disturb(gradients[-1])
             moved = tuple(map(torch.add, moved, taken)) if step else taken
         return Walk(path, gradients, moved)

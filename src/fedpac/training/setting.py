@@ -99,8 +99,7 @@ class Setting:
     def round_floats(self) -> int:
         """About how many numbers one round of one run keeps in memory."""
         network, schedule = self.client.network, self.client.schedule
-        records = sum(self.counts) * schedule.rows
-        return 4 * (
-            records * (network.features + network.record_floats)
-            + self.clients * schedule.local_steps * network.parameter_count
-        )
+        records = [count * schedule.rows for count in self.counts]
+        passing = sum(min(count, self.client.records_at_once) for count in records) * network.record_floats
+        uploads = self.clients * schedule.local_steps * network.parameter_count
+        return 4 * (sum(records) * network.features + passing + uploads)
