@@ -85,7 +85,7 @@ def test_tiles_change_nothing(name, shared_weights, monkeypatch):
     monkeypatch.setattr(
         functional, "_TILE_FLOATS", 2 * (getattr(network.arithmetic, "pass_floats", 0) + network.record_floats)
     )
-    monkeypatch.setattr(convolutional, "_TILE_FLOATS", 2500)
+    monkeypatch.setattr(convolutional, "_TILE_FLOATS", 3500)
     monkeypatch.setattr(convolutional, "_KEPT_FLOATS", 0)
     check(network, modules.GOOD[name](), shape_for(name), shared_weights=shared_weights)
 

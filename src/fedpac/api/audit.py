@@ -16,6 +16,7 @@ from fedpac.api.recipe import (
     check_recipe,
     check_trials,
 )
+from fedpac.auditing.duration import Workload
 from fedpac.auditing.findings import Findings, conclude, gather_evidence
 from fedpac.auditing.study import study_setting
 from fedpac.auditing.utility import compare
@@ -27,6 +28,7 @@ from fedpac.protections.spec import Spec
 from fedpac.results.kinds import Audit
 from fedpac.sections import Attacker
 
+_RUNS = 100  # About, to tune and to bound the utility.
 _PLAN_TRIALS_FACTOR = 3  # A plan's trials stopped as soon as they passed, and fresh ones may need more.
 
 
@@ -103,7 +105,7 @@ def audit(
     with start_job(
         recipe, device, Placement(workers, cluster, executor), out, quiet, check_confidence(confidence)
     ) as job:
-        job.require_attack_memory()
+        job.announce(Workload(_RUNS, planned, has_reference=not single_site))
         bench, setting, streams = job.bench, job.tuned_setting(), job.seed("audit")
         targets = [setting] if single_site else setting.each_target()
         evidence = gather_evidence(bench, targets, planned, caps.max_leakage if caps and not trials else None, streams)

@@ -2,7 +2,7 @@
 
 import platform
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from importlib.metadata import version
@@ -15,9 +15,11 @@ from fedpac import checks, defaults
 from fedpac.api.notices import notices
 from fedpac.api.recipe import Recipe
 from fedpac.api.terminal import show_progress
+from fedpac.attacks.blind import CLASS_MEDIANS
+from fedpac.attacks.suite import CORE, SUITES, Suite, applicable
 from fedpac.auditing.bench import Bench
+from fedpac.auditing.duration import Workload, forecast_seconds
 from fedpac.auditing.findings import Findings
-from fedpac.auditing.selection import core_suite
 from fedpac.auditing.staging import trial_floats
 from fedpac.auditing.study import Study
 from fedpac.engine import start_engine
@@ -27,7 +29,8 @@ from fedpac.errors import InputError
 from fedpac.files import prepare_folder
 from fedpac.results import assumptions
 from fedpac.results.kinds import Measured, Plan, Result
-from fedpac.sections import Caps, Cost
+from fedpac.rounding import two_digits
+from fedpac.sections import Attacker, Caps, Cost
 from fedpac.seeds import Seed
 from fedpac.training.reference import Reference, train_reference
 from fedpac.training.setting import Setting
@@ -54,13 +57,29 @@ class Job:
         inputs = self.recipe.inputs
         return show_records or (inputs.dataset.public and (inputs.public is None or inputs.public.public))
 
-    def require_attack_memory(self) -> None:
-        """Refuse at once what the lightest attack could not hold, before time goes into training."""
-        setting, data, engine = self.recipe.setting, self.bench.data, self.bench.engine
+    def require_attack_memory(self, attackers: Collection[Attacker] = (), setting: Setting | None = None) -> None:
+        """Refuse at once what the attacks could not hold, before time goes into training.
+
+        Without attackers, that is the lightest attack.
+        """
+        setting, bench = setting or self.recipe.setting, self.bench
         # Fitting the prior holds a few covariances per class in float64.
-        engine.require_memory(8 * data.classes * data.width**2, per_process=True)
-        lightest = core_suite(self.bench, setting, "informed", self.seed("memory"))
-        engine.require_memory(trial_floats(self.bench, setting, lightest))
+        bench.engine.require_memory(8 * bench.data.classes * bench.data.width**2, per_process=True)
+        for attacker in attackers or ("informed",):
+            members = applicable((SUITES if attackers else CORE)[attacker], bench.prior, setting.client)
+            bench.engine.require_memory(trial_floats(bench, setting, Suite(attacker, members, CLASS_MEDIANS)))
+
+    def announce(self, workload: Workload, setting: Setting | None = None) -> None:
+        """Before the job starts, refuse it if it cannot fit, and say so if it is likely to take hours."""
+        setting = setting or self.recipe.setting
+        self.bench.engine.require_memory(setting.round_floats)
+        if workload.trials:
+            self.require_attack_memory(workload.trials, setting)
+        if (hours := forecast_seconds(self.bench, setting, workload) / 3600) >= 1:
+            self.bench.engine.progress.warn(
+                f"This job is likely to take about {two_digits(hours):,g} hours, or up to three times that. Fewer "
+                "rounds, samples or trials, a smaller model, a GPU or a cluster would shorten it."
+            )
 
     def reference(self) -> Reference:
         """It belongs to the split, so a plan and its audits measure from the same one."""

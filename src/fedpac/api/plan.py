@@ -8,7 +8,16 @@ from typing import Unpack
 from fedpac import checks, defaults
 from fedpac.api.inputs import Sources
 from fedpac.api.job import Job, start_job
-from fedpac.api.recipe import Wishes, check_attackers, check_cipher, check_confidence, check_recipe, check_trials
+from fedpac.api.recipe import (
+    Recipe,
+    Wishes,
+    check_attackers,
+    check_cipher,
+    check_confidence,
+    check_recipe,
+    check_trials,
+)
+from fedpac.auditing.duration import Workload
 from fedpac.auditing.study import study_setting
 from fedpac.data.loading import ReadingOptions, Source
 from fedpac.engine.placement import Placement
@@ -18,11 +27,25 @@ from fedpac.planning.families import LARGEST_STRENGTH, Family, parse_families, w
 from fedpac.planning.goal import Goal, default_utility_cap
 from fedpac.planning.planner import Searched, find_plan
 from fedpac.results.kinds import Plan
-from fedpac.sections import Bound, Caps, Cost
+from fedpac.sections import Attacker, Bound, Caps, Cost
 from fedpac.sections.search import FamilyResult
 from fedpac.training.setting import Setting
 
 _EPSILON_RANGE = (1e-6, 1e9)
+# What one family's search and certificate usually take.
+_USUAL_COUNT = 200
+_USUAL_RUNS = 800
+_USUAL_TRIALS: dict[Attacker, int] = {"server": 100, "informed": 400}
+
+
+def _usual_work(
+    recipe: Recipe, attackers: Sequence[Attacker], families: int, trials: int | None
+) -> tuple[Workload, Setting]:
+    data, setting = recipe.inputs.data, recipe.setting
+    most = max(data.site_sizes) if data.site_sizes else len(data.pool.rows) // setting.clients
+    counts = {name: families * (_USUAL_TRIALS[name] + (trials or 0)) for name in attackers}
+    usual = setting.with_client(samples=max(min(_USUAL_COUNT, most), setting.client.samples))
+    return Workload(families * _USUAL_RUNS, counts, has_reference=True), usual
 
 
 def _check_family(family: Family, recipe: Setting, max_epsilon: float | None, delta: float) -> None:
@@ -104,7 +127,7 @@ def plan(
     for family in families:
         _check_family(family, recipe.setting, max_epsilon, recipe.delta)
     with start_job(recipe, device, Placement(workers, cluster, executor), out, quiet, confidence) as job:
-        job.require_attack_memory()
+        job.announce(*_usual_work(recipe, attackers, len(families), trials))
         reference = job.reference()
         if max_utility_loss is None:
             max_utility_loss = default_utility_cap(job.bench, reference)

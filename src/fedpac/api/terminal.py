@@ -37,9 +37,12 @@ class _Bars(Progress):
         if self._task is not None and self._expected:
             self._display.advance(self._task, steps)
 
+    def warn(self, text: str) -> None:
+        self._print(f"Note: {text}")
+
     def notice(self, text: str) -> None:
         super().notice(text)
-        self._print(f"Note: {text}")
+        self.warn(text)
 
 
 @contextmanager

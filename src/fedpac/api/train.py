@@ -9,6 +9,7 @@ from fedpac.api.inputs import Sources
 from fedpac.api.job import Job, start_job
 from fedpac.api.recipe import PlanSource, Wishes, check_recipe
 from fedpac.auditing.distortion import measure_distortion
+from fedpac.auditing.duration import Workload
 from fedpac.auditing.study import paper_measures, usual_server
 from fedpac.auditing.trajectory import Trajectory, follow_attack
 from fedpac.data.loading import ReadingOptions, Source
@@ -28,6 +29,8 @@ from fedpac.training.encrypted import cipher_mean
 from fedpac.training.evaluation import constant_mistakes, error_rates, mistakes
 from fedpac.training.federation import checked_rounds, draw_clients
 from fedpac.training.setting import Setting
+
+_TUNING_RUNS = 40  # About.
 
 
 def _paper(job: Job, setting: Setting) -> Paper:
@@ -90,8 +93,8 @@ def train(
         return float(error_rates(wrong, records.labels, recipe.metric)[0])
 
     with start_job(recipe, device, Placement(workers, cluster, executor), out, quiet) as job:
+        job.announce(Workload(_TUNING_RUNS if recipe.tune_rate else 1, {}, has_reference=False))
         setting, engine = job.tuned_setting(), job.bench.engine
-        engine.require_memory(setting.round_floats)
         engine.progress.stage("Training")
         engine.progress.expect(setting.rounds)
         streams = TrialStreams(job.seed("train"), [0], engine.device)

@@ -10,6 +10,7 @@ from fedpac.auditing.bench import Bench
 from fedpac.auditing.distortion import finite
 from fedpac.auditing.trajectory import Trajectory
 from fedpac.data.split import Development
+from fedpac.models.factors import Factors
 from fedpac.randomness import TrialStreams
 from fedpac.sections.paper import Constants
 from fedpac.seeds import Seed
@@ -42,26 +43,32 @@ def estimate_constants(bench: Bench, setting: Setting, trajectory: Trajectory, s
     pool, network, device = bench.data.pool, setting.client.network, bench.engine.device
     streams, every = TrialStreams(seed, [0], device), max(setting.rounds // _ROUNDS_SAMPLED, 1)
     records, labels = gather(pool, torch.arange(min(len(pool), _LOSS_RECORDS), device=device)[None, None])
-    paired, paired_labels = records[..., :_PAIRED_RECORDS].double(), labels[..., :_PAIRED_RECORDS]
-    apart = torch.cdist(paired[0, 0].T, paired[0, 0].T, compute_mode="donot_use_mm_for_euclid_dist")
+    paired, paired_labels = records[..., :_PAIRED_RECORDS], labels[..., :_PAIRED_RECORDS]
+    apart = torch.cdist(rows := paired[0, 0].T.double(), rows, compute_mode="donot_use_mm_for_euclid_dist")
     is_pair = (paired_labels[0] == paired_labels[0].T) & (apart > 0)
     ratios = []
     for number, step in enumerate(checked_rounds(setting, pool, draw_clients(setting, pool, streams), streams)):
         if number % every == 0:
-            wide = tuple(layer.double() for layer in step.before)
-            gradients = network.backpropagate(wide, paired, paired_labels).gradients
+            narrow = network.backpropagate(step.before, paired, paired_labels).gradients
+            gradients = Factors(*(tuple(each.double() for each in part) for part in (narrow.errors, narrow.inputs)))
             gram = gradients.inner_pairs(gradients)[0, 0]
             squared = gram.diagonal()[:, None] + gram.diagonal() - 2 * gram
             ratios.append((apart / squared.clamp_min(0).sqrt())[is_pair])
-    found, last = torch.cat(ratios), network.backpropagate(step.after, records, labels)
+    found, slopes, size = torch.cat(ratios), [], setting.client.records_at_once
+    for block in zip(records.split(size, 3), labels.split(size, 2), strict=True):
+        last = network.backpropagate(step.after, *block)
+        slopes.append(
+            torch.cat([last.gradients.squared_norms.sqrt(), last.record_slope().norm(dim=2, keepdim=True)], 2)
+        )
+    by_weights, by_features = torch.cat(slopes, 3).amax((0, 1, 3)).tolist()
     residual = trajectory.residual
     return Constants(
         c_a=finite(float(found.min())) if len(found) else None,
         c_b=finite(float(found.max())) if len(found) else None,
         c_2=residual and residual * math.sqrt(trajectory.iterations),
         residual=residual,
-        lipschitz_weights=finite(float(last.gradients.squared_norms.max().sqrt())),
-        lipschitz_features=finite(float(torch.linalg.vector_norm(last.record_slope(), dim=2).max())),
+        lipschitz_weights=finite(by_weights),
+        lipschitz_features=finite(by_features),
         max_loss=finite(float(network.losses(step.after, records, labels).max())),
         diameter=diameter(bench.data),
     )

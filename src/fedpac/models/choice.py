@@ -13,11 +13,12 @@ from fedpac import checks
 from fedpac.errors import InputError
 from fedpac.models.convolutional import CNN, ConvolutionalNetwork
 from fedpac.models.dense import DenseNetwork
+from fedpac.models.fingerprint import Fingerprint
 from fedpac.models.layout import Shape
 from fedpac.models.network import Network
 from fedpac.models.source import Source, is_file_spec, listed, load_into, private_copy, read_weights
 from fedpac.models.tracing import Form, Trace
-from fedpac.models.user import UserNetwork, body_digest, fastest_arithmetic, start_digest
+from fedpac.models.user import UserNetwork, fastest_arithmetic
 from fedpac.models.validation import Verdict, probe, validate
 
 Model: TypeAlias = str | nn.Module | Callable[..., nn.Module]
@@ -36,8 +37,8 @@ def _forms(shape: Shape) -> list[Form]:
 
 def _checked(
     name: str, module: nn.Module, forms: Sequence[Form], classes: int | None, verdict: Verdict, may_mix: bool = False
-) -> tuple[UserNetwork, str]:
-    """The network that starts from this copy's weights, and the digest of its body."""
+) -> UserNetwork:
+    """The network that starts from this copy's weights."""
     features = math.prod(forms[0].shape)
     form, rows = validate(module, forms, features, classes, verdict, may_mix), probe(features)
     verdict.require_none(name)
@@ -47,8 +48,7 @@ def _checked(
     trained = {id(each): key for key, each in trace.trained.items()}
     aliases = {key: trained[id(x)] for key, x in module.named_parameters(remove_duplicate=False) if id(x) in trained}
     first = {key: each for key, each in module.state_dict().items() if isinstance(each, Tensor)}
-    network = UserNetwork(name, arithmetic, layout, features, first, aliases, remarks=tuple(verdict.notes))
-    return network, body_digest(module, trace)
+    return UserNetwork(name, arithmetic, layout, features, first, aliases, remarks=tuple(verdict.notes))
 
 
 def network_of(module: nn.Module, shape: Shape, may_mix: bool = False) -> Network:
@@ -57,7 +57,7 @@ def network_of(module: nn.Module, shape: Shape, may_mix: bool = False) -> Networ
     With `may_mix`, a layer may mix a batch's records. Only the sum of their gradients is then right.
     """
     with torch.inference_mode(False):
-        return _checked(type(module).__name__, private_copy(module), [Form(shape)], None, Verdict(), may_mix)[0]
+        return _checked(type(module).__name__, private_copy(module), [Form(shape)], None, Verdict(), may_mix)
 
 
 def _differing(ours: nn.Module, theirs: nn.Module) -> list[str]:
@@ -76,7 +76,7 @@ def _users(source: Source, shape: Shape, classes: int, weights: Mapping[str, Ten
         verdict.problems.append(
             f"Its factory draws {listed(unseeded)} from another generator than torch's, so no run could be repeated."
         )
-    network, body = _checked(source.name, module, _forms(shape), classes, verdict)
+    network = _checked(source.name, module, _forms(shape), classes, verdict)
     trained = network.layout.shapes
     random = [key for key in _differing(built, source.build(1)) if key not in loaded]
     fresh, notes = tuple(key for key in random if key in trained), list(network.notes)
@@ -86,7 +86,7 @@ def _users(source: Source, shape: Shape, classes: int, weights: Mapping[str, Ten
         notes.append(f"The model's {listed(stuck)} are random and never trained. One draw of them serves every run.")
     if weights and fresh:
         notes.append(f"The weights leave out {listed(list(fresh))}, which every run draws afresh.")
-    digest = f"{body}-{start_digest({key: network.first[key] for key in trained}, fresh)}"
+    digest = str(Fingerprint.of(network, module, network.first, fresh))
     return replace(network, fresh=fresh, source=source if fresh else None, digest=digest, remarks=tuple(notes))
 
 
@@ -109,12 +109,12 @@ def _started(network: Network, weights: Mapping[str, Tensor]) -> Network:
     first = {key: weights[key].float() for key in shapes}
     if broken := [key for key, each in first.items() if not each.isfinite().all()]:
         raise InputError(f"The weights have NaN or infinity in {listed(broken)}.")
-    digest = f"{network.spec}-{start_digest(first, ())}"
+    digest = str(Fingerprint.of(network, None, first, ()))
     return UserNetwork(network.spec, network, network.layout, network.features, first, {}, digest=digest)
 
 
 def _is_built_in(spec: str) -> bool:
-    return spec.partition(":")[0] in _BUILT_IN
+    return spec.partition(":")[0] in _BUILT_IN and not is_file_spec(spec.strip())
 
 
 def build_network(model: object, shape: Shape, classes: int, weights: object = None) -> Network:
@@ -151,17 +151,17 @@ def network_for(
     elif model is None:
         raise InputError(f"The file was made with your own model, {spec!r}. Give it again with --model.")
     network = build_network(model, shape, classes, weights)
-    (body, _, start), (found_body, _, found_start) = (
-        (each or "").rpartition("-") for each in (fingerprint, network.fingerprint)
-    )
-    if body != found_body and not _is_built_in(spec):
+    if fingerprint is None and network.fingerprint is None:
+        return network
+    stored, found = Fingerprint.parse(fingerprint), Fingerprint.parse(network.fingerprint)
+    if not _is_built_in(spec) and not stored.has_the_body_of(found):
         raise InputError(
             f"The model is not the {spec!r} that the file was made with: its layers or its frozen weights differ. "
             "Give the same --model, and the same --weights if there were any."
         )
-    if start != found_start and not is_trained:
+    if not isinstance(network, UserNetwork) or (stored.start != found.start and not is_trained):
         raise InputError(
             f"The model does not start from the weights that {spec!r} was planned with. Give the same --weights, or "
             "none if there were none."
         )
-    return network
+    return replace(network, name=spec, digest=fingerprint)

@@ -69,6 +69,13 @@ class Stage:
         sources = _sources(self, patches.device).expand(len(patches), -1)
         return sums.scatter_add_(1, sources, patches.flatten(1))[:, _CONSTANTS:]
 
+    def convolved(self, images: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """`conv2d` alone, in a form that autograd and `vmap` take."""
+        source = torch.nn.functional.pad(images.flatten(1), (_CONSTANTS, 0))
+        sources = _sources(self, images.device)[: -self.places].expand(len(images), -1)
+        maps = weight.flatten(1) @ source.gather(1, sources).view(len(images), -1, self.places)
+        return (maps if bias is None else maps + bias[:, None]).reshape(len(images), self.channels, *self.map)
+
     def pooled(self, maps: Tensor) -> tuple[Tensor, Tensor | None]:
         """From [record, channel, place] to each window's greatest, and each place's share in that.
 
@@ -93,6 +100,7 @@ def spread(pooled: Tensor, shares: Tensor | None) -> Tensor:
 
 
 @cache
+@torch.inference_mode(False)
 def _sources(stage: Stage, device: torch.device) -> Tensor:
     """Places are ordered by their position within a window first, which makes the pool a maximum over an outer axis."""
     channels, height, width = stage.given

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -14,16 +15,16 @@ from torch import Tensor
 from fedpac.errors import InputError
 from fedpac.models.convolution import Stage, chosen, spread
 from fedpac.models.dense import DenseNetwork, DensePass, mask_slope
-from fedpac.models.factors import Factors, Parameters, summed_like
+from fedpac.models.factors import Factors, Parameters, times
 from fedpac.models.layout import Layout, Shape
 from fedpac.models.network import Network
 from fedpac.randomness import TrialStreams
 
 CNN = "cnn"
 
-_TILE_FLOATS = 600_000  # Of patches at a time, so that they stay in a CPU's cache.
+_TILE_FLOATS = 2_000_000  # At a time, so that they stay in a CPU's cache.
 _GPU_TILE_FLOATS = 2**27
-_KEPT_FLOATS = 4_000_000  # More patches than this are looked up again instead of kept.
+_KEPT_FLOATS = 8_000_000  # More patches than this are looked up again instead of kept.
 _WIDEST_MAP = 10
 _CHANNELS = (8, 16)
 _HIDDEN = 32
@@ -32,15 +33,15 @@ _SMALLEST_SIDE = 4
 
 @dataclass(eq=False)
 class _Step:
-    """What one stage did to one tile of records. Tensors are [record, ...]."""
+    """What one stage did to one tile. Tensors are [row, ...], with a row for each record in each view."""
 
     stage: Stage
-    weights: Tensor  # [record, channel, patch size]
-    given: Tensor
-    kept: Tensor | None  # Its patches.
-    shares: Tensor | None  # See `Stage.pooled`.
-    before: Tensor  # The ReLU.
-    mask: Tensor
+    weights: Tensor  # [row, channel, patch size]
+    given: Tensor  # Where the views share a record, it stands once, and their channels are stacked to meet it.
+    kept: Tensor | None = None  # Its patches.
+    shares: Tensor | None = None  # See `Stage.pooled`.
+    before: Tensor = field(init=False)  # The ReLU.
+    mask: Tensor = field(init=False)
     unmasked: Tensor = field(init=False)  # The error after the ReLU.
     error: Tensor = field(init=False)  # Of the convolution's map.
 
@@ -48,37 +49,57 @@ class _Step:
     def patches(self) -> Tensor:
         return self.stage.patches(self.given) if self.kept is None else self.kept
 
+    def stacked(self, rows: Tensor) -> Tensor:
+        return rows.reshape(len(self.given), -1, rows.shape[2])
+
+    def maps(self, weights: Tensor) -> Tensor:
+        """The convolution by these weights, as [row, channel, place]."""
+        return (self.stacked(weights) @ self.patches).view(*weights.shape[:2], -1)
+
+    def below(self, weights: Tensor, maps: Tensor) -> Tensor:
+        """Its transpose, still as patches."""
+        return self.stacked(weights).mT @ self.stacked(maps)
+
+    def forward(self, keep: bool) -> Tensor:
+        self.kept = self.patches if keep else None
+        self.before, self.shares = self.stage.pooled(self.maps(self.weights))
+        after = self.before.relu()
+        self.mask = after.sign()
+        return after.flatten(1)
+
+
+Tile: TypeAlias = tuple[slice, list[_Step]]
+
 
 @dataclass(frozen=True)
 class _Grid:
-    """Lays trials, views and records along one axis, and back."""
+    """Lays trials, records and views along one axis of rows, in that order, and back."""
 
     trials: int
-    views: int
     records: int
+    views: int
 
     def __len__(self) -> int:
-        return self.trials * self.views * self.records
+        return self.trials * self.records * self.views
 
     def rows(self, tensor: Tensor) -> Tensor:
-        """From [trial, view, width, record] to [row, width]."""
-        return tensor.mT.expand(self.trials, self.views, self.records, -1).reshape(len(self), -1)
+        """From [trial, view, width, record] to [row, width]. What the views share gets one row."""
+        return tensor.permute(0, 3, 1, 2).expand(self.trials, -1, -1, -1).reshape(-1, tensor.shape[2])
 
     def columns(self, rows: Tensor) -> Tensor:
-        return rows.view(self.trials, self.views, self.records, -1).mT
+        return rows.view(self.trials, self.records, -1, rows[0].numel()).permute(0, 2, 3, 1)
 
     def tiles(self, size: int) -> Iterator[slice]:
+        """Of whole records."""
+        size = max(size // self.views, 1) * self.views
         return (slice(start, min(start + size, len(self))) for start in range(0, len(self), size))
 
     def weights_in(self, tile: slice, layer: Tensor, stage: Stage) -> Tensor:
         """As [row, channel, patch size]."""
-        first, last = tile.start // self.records, (tile.stop - 1) // self.records
-        if layer.shape[:2] == (1, 1):
-            first = last = 0
-        each = layer.expand(self.trials, self.views, -1, -1).reshape(-1, stage.channels, stage.patch_size)
-        if first == last:
-            return each[first].expand(tile.stop - tile.start, -1, -1)
-        return each.index_select(0, torch.arange(tile.start, tile.stop, device=layer.device) // self.records)
+        each = layer.expand(-1, self.views, -1, -1).flatten(1)
+        numbers = torch.arange(tile.start, tile.stop, self.views, device=layer.device) // (self.records * self.views)
+        own = each.expand(len(numbers), -1) if len(each) == 1 else each.index_select(0, numbers)
+        return own.reshape(-1, stage.channels, stage.patch_size)
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,17 +107,14 @@ class ConvolutionalPass:
     """A `Backpropagation`."""
 
     gradients: Factors
-    features: Tensor
     grid: _Grid
-    tiles: list[tuple[slice, list[_Step]]]
+    tiles: tuple[Tile, ...]
     head: DensePass
-
-    def _for_records(self, tiles: list[Tensor]) -> Tensor:
-        return summed_like(self.grid.columns(torch.cat(tiles)), self.features).contiguous()
 
     def record_slope(self) -> Tensor:
         firsts = (steps[0] for _, steps in self.tiles)
-        return self._for_records([step.stage.unpatched(step.weights.mT @ step.error) for step in firsts])
+        found = [step.stage.unpatched(step.below(step.weights, step.error)) for step in firsts]
+        return self.grid.columns(torch.cat(found)).contiguous()
 
     def pull_back(self, slope: Factors, softness: float = 0.0) -> Tensor:
         """The slope is a change of the weights. Carry its effect up the stages, and that effect's slope down."""
@@ -104,28 +122,29 @@ class ConvolutionalPass:
         changes = [grid.rows(each) for each in slope.errors[:depth]]
         effects, mask_slopes = [], []
         for tile, steps in self.tiles:
-            effect = None
+            effect = steps[0].given  # The records do not change, so the first stage passes this over.
             for step, change in zip(steps, changes, strict=True):
-                maps = change[tile].view_as(step.weights) @ step.patches
-                if effect is not None:
+                maps = step.maps(change[tile].view_as(step.weights))
+                if step is not steps[0]:
                     maps.baddbmm_(step.weights, step.stage.patches(effect, with_bias=False))
                 pooled = chosen(maps, step.shares)
                 if softness:
                     mask_slopes.append(mask_slope(step.before, step.weights, softness).mul_(step.unmasked).mul_(pooled))
                 effect = pooled.mul_(step.mask).flatten(1)
-            effects += [] if effect is None else [effect]
-        slope.errors[depth].add_(self.head.weights[0][..., :-1] @ grid.columns(torch.cat(effects)))
+            effects.append(effect)
+        slope.errors[depth].add_(times(self.head.weights[0][..., :-1], grid.columns(torch.cat(effects))))
         above = grid.rows(self.head.pull_back(Factors(slope.errors[depth:], slope.inputs[depth:]), softness))
         found = []
         for tile, steps in reversed(self.tiles):
             upstream = above[tile]
             for step, change in zip(reversed(steps), reversed(changes), strict=True):
-                pooled = upstream.view_as(step.mask) * step.mask
-                maps = spread(pooled.add_(mask_slopes.pop()) if softness else pooled, step.shares)
-                both = torch.cat([step.weights, change[tile].view_as(step.weights)], 1)
-                upstream = step.stage.unpatched(both.mT @ torch.cat([maps, step.error], 1))
+                pooled = upstream.view_as(step.mask)
+                pooled = mask_slopes.pop().addcmul_(pooled, step.mask) if softness else pooled * step.mask
+                patches = step.below(step.weights, spread(pooled, step.shares))
+                patches.baddbmm_(step.stacked(change[tile].view_as(step.weights)).mT, step.stacked(step.error))
+                upstream = step.stage.unpatched(patches)
             found.append(upstream)
-        return self._for_records(found[::-1])
+        return grid.columns(torch.cat(found[::-1])).contiguous()
 
 
 @dataclass(frozen=True)
@@ -178,47 +197,40 @@ class ConvolutionalNetwork(Network):
             layers.append(torch.nn.functional.pad(matrix, (0, 1)).flatten(2)[..., None])
         return (*layers, *self.head.initial(streams))
 
-    def _forward(self, weights: Parameters, features: Tensor) -> tuple[_Grid, Iterator[tuple[slice, list[_Step]]]]:
+    def _forward(self, weights: Parameters, features: Tensor) -> tuple[_Grid, Iterator[tuple[Tile, Tensor]]]:
+        """Each tile, with what it hands to the head."""
         trials, views = map(max, weights[0].shape[:2], features.shape[:2])
-        grid = _Grid(trials, views, features.shape[3])
-        floats = sum(stage.patch_size * stage.places for stage in self.stages)
-        size = max((_GPU_TILE_FLOATS if features.is_cuda else _TILE_FLOATS) // floats, 1)
+        grid, sharing = _Grid(trials, features.shape[3], views), views // features.shape[1]
+        first, *later = (stage.patch_size * stage.places for stage in self.stages)
+        floats = first // sharing + sum(later) + self.record_floats
         rows, keep = grid.rows(features), len(grid) * floats <= _KEPT_FLOATS
 
-        def through(tile: slice) -> list[_Step]:
-            steps: list[_Step] = []
+        def through(tile: slice) -> tuple[Tile, Tensor]:
+            steps, given = [], rows[tile.start // sharing : tile.stop // sharing]
             for stage, layer in zip(self.stages, weights, strict=False):
-                given = _activations(steps[-1]) if steps else rows[tile]
-                own, patches = grid.weights_in(tile, layer, stage), stage.patches(given)
-                before, shares = stage.pooled(own @ patches)
-                steps.append(_Step(stage, own, given, patches if keep else None, shares, before, before.sign().relu_()))
-            return steps
+                steps.append(_Step(stage, grid.weights_in(tile, layer, stage), given))
+                given = steps[-1].forward(keep)
+            return (tile, steps), given
 
-        return grid, ((tile, through(tile)) for tile in grid.tiles(size))
+        return grid, map(through, grid.tiles((_GPU_TILE_FLOATS if features.is_cuda else _TILE_FLOATS) // floats))
 
     def logits(self, weights: Parameters, features: Tensor) -> Tensor:
         grid, tiles = self._forward(weights, features)
-        tops = grid.columns(torch.cat([_activations(steps[-1]) for _, steps in tiles]))
-        return self.head.logits(weights[len(self.stages) :], tops)
+        return self.head.logits(weights[len(self.stages) :], grid.columns(torch.cat([top for _, top in tiles])))
 
     def backpropagate(self, weights: Parameters, features: Tensor, labels: Tensor) -> ConvolutionalPass:
         grid, lazy = self._forward(weights, features)
-        tiles = list(lazy)
-        tops = grid.columns(torch.cat([_activations(steps[-1]) for _, steps in tiles]))
-        head = self.head.backpropagate(weights[len(self.stages) :], tops, labels)
+        tiles, tops = zip(*lazy, strict=True)
+        head = self.head.backpropagate(weights[len(self.stages) :], grid.columns(torch.cat(tops)), labels)
         above = grid.rows(head.record_slope())
-        written = [tops.new_empty(len(grid), stage.channels, stage.patch_size) for stage in self.stages]
+        written = [above.new_empty(len(grid), stage.channels, stage.patch_size) for stage in self.stages]
         for tile, steps in tiles:
             error = above[tile]
             for step, gradient in zip(reversed(steps), reversed(written), strict=True):
                 step.unmasked = error.view_as(step.mask)
                 step.error = spread(step.unmasked * step.mask, step.shares)
-                torch.bmm(step.error, step.patches.mT, out=gradient[tile])
+                torch.bmm(step.stacked(step.error), step.patches.mT, out=step.stacked(gradient[tile]))
                 if step is not steps[0]:
-                    error = step.stage.unpatched(step.weights.mT @ step.error)
+                    error = step.stage.unpatched(step.below(step.weights, step.error))
         body = Factors.written_out([grid.columns(each) for each in written])
-        return ConvolutionalPass(body.joined(head.gradients), features, grid, tiles, head)
-
-
-def _activations(step: _Step) -> Tensor:
-    return step.before.relu().flatten(1)
+        return ConvolutionalPass(body.joined(head.gradients), grid, tiles, head)

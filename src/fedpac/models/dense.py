@@ -112,6 +112,10 @@ class DenseNetwork(Network):
     def starts_linear(self) -> bool:
         return True
 
+    @property
+    def is_dense(self) -> bool:
+        return True
+
     def initial(self, streams: TrialStreams) -> Parameters:
         """Fresh weights for each trial, with zero biases.
 

@@ -19,6 +19,8 @@ Parameters: TypeAlias = tuple[Tensor, ...]
 Any other tensor is a layer with one column, and so with an input of 1: see `layout.Block`.
 """
 
+_LONG = 128  # Of a written-out gradient, whose values lie together in memory.
+
 
 def total(terms: Iterable[Tensor]) -> Tensor:
     return reduce(torch.add, terms)
@@ -26,6 +28,8 @@ def total(terms: Iterable[Tensor]) -> Tensor:
 
 def dot(left: Tensor, right: Tensor) -> Tensor:
     """Dot products along the width, as [trial, view, 1, record]."""
+    if left.stride(2) == 1 and left.shape[2] >= _LONG and left is right:
+        return torch.linalg.vector_norm(left, dim=2, keepdim=True).square_()
     return (left * right).sum(2, keepdim=True)
 
 
@@ -64,7 +68,7 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
 def times(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right` for each view. Views that share `right` are stacked into one tall product."""
     if right.shape[2] == 1:  # A written-out gradient, whose records lie apart in memory.
-        return (right.mT * left.mT).mT
+        return (right.permute(0, 3, 1, 2) * left[:, None, :, :, 0]).permute(0, 2, 3, 1)
     if right.shape[1] > 1:
         return left @ right
     return torch.unflatten(_product(left.flatten(1, 2), right[:, 0]), 1, left.shape[1:3])

@@ -7,7 +7,7 @@ again, so no graph outlives its tile.
 
 import copy
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -22,7 +22,7 @@ from torch.overrides import TorchFunctionMode
 from fedpac.models.dense import with_bias_row
 from fedpac.models.factors import Factors, Parameters, summed_like
 from fedpac.models.layout import Layout
-from fedpac.models.tracing import RELUS, Form, linear_arguments
+from fedpac.models.tracing import RELUS, Call, Form, linear_arguments
 
 Tile: TypeAlias = tuple[slice, slice, slice]
 """Some trials, views and records."""
@@ -52,11 +52,14 @@ class _PlainAttention:
 
 
 class _Tapping(TorchFunctionMode):
-    """Adds each factored layer's tap to its output, notes its input, and softens the ReLUs."""
+    """Adds each factored layer's tap to its output, notes its input, and softens the ReLUs.
 
-    def __init__(self, taps: Mapping[int, Tensor], softness: float) -> None:
+    torch differentiates a convolution twice in a loop over the copies of its weights, so those become products.
+    """
+
+    def __init__(self, taps: Mapping[int, Tensor], copied: Set[int], softness: float) -> None:
         super().__init__()
-        self._taps, self._softness = taps, softness
+        self._taps, self._copied, self._softness = taps, copied, softness
         self.inputs: dict[int, Tensor] = {}
 
     def __torch_function__(
@@ -69,6 +72,12 @@ class _Tapping(TorchFunctionMode):
                 self.inputs[id(weight)] = given.reshape(-1, given.shape[-1]).clone()
                 out = func(*args, **kwargs)
                 return out + self._taps[id(weight)].view_as(out)
+        if (
+            func is nn.functional.conv2d
+            and id(weight := (call := Call(func, args, kwargs, None)).argument(1, "weight")) in self._copied
+            and (stage := call.stage())
+        ):
+            return stage.convolved(args[0], weight, call.argument(2, "bias"))
         if self._softness and func in RELUS and args:
             return self._soft(args[0], is_in_place=func.__name__.endswith("_") or kwargs.get("inplace", False))
         return func(*args, **kwargs)
@@ -133,6 +142,10 @@ class Functional:
         """Activations live only within a tile."""
         return sum(each.size if each.is_written_out else sum(each.shape) for each in self.layout.blocks)
 
+    @property
+    def is_dense(self) -> bool:
+        return False
+
     @cached_property
     def _slots(self) -> dict[str, str]:
         """Each place that holds a trained tensor, once. torch's own tying loses track of a layer that is used twice."""
@@ -188,7 +201,8 @@ class Functional:
             tensors |= own
 
         def call(tensors: dict[str, Tensor], taps: dict[str, Tensor], rows: Tensor) -> tuple[Tensor, list[Tensor]]:
-            with _Tapping({id(tensors[name]): tap for name, tap in taps.items()}, softness) as tapping:
+            copied = {id(each) for each in tensors.values()} if order else set()
+            with _Tapping({id(tensors[name]): tap for name, tap in taps.items()}, copied, softness) as tapping:
                 placed = {slot: tensors[name] for slot, name in self._slots.items()}
                 logits = torch.func.functional_call(module, placed, (self.form.given(rows),), tie_weights=False)
             inputs = [tapping.inputs[id(tensors[name])] for name in taps]

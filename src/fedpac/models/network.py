@@ -55,6 +55,11 @@ class Network(ABC):
         return False
 
     @property
+    def is_dense(self) -> bool:
+        """Whether it is linear layers and ReLUs alone, and so cheap enough to train on a whole pool at every step."""
+        return False
+
+    @property
     def fingerprint(self) -> str | None:
         """Pins a user's model, which its spec alone does not."""
         return None

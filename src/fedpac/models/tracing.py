@@ -67,6 +67,25 @@ class Call:
         values = list(value) if isinstance(value, list | tuple) else [value]
         return values[0], values[-1]
 
+    def stage(self) -> Stage | None:
+        """Where this is a convolution that a `Stage` can make."""
+        if self.function is not nn.functional.conv2d or not self.args or self.args[0].dim() != 4:
+            return None
+        weight, gaps, padding = self.argument(1, "weight"), self.pair(5, "dilation", 1), self.argument(4, "padding")
+        reach = [gap * (size - 1) for gap, size in zip(gaps, weight.shape[2:], strict=True)]
+        if self.argument(6, "groups", 1) != 1 or (padding == "same" and any(each % 2 for each in reach)):
+            return None
+        named = {"same": (reach[0] // 2, reach[1] // 2), "valid": (0, 0)}
+        padding = named[padding] if isinstance(padding, str) else self.pair(4, "padding", 0)
+        return Stage(
+            tuple(self.args[0].shape[1:]),
+            len(weight),
+            tuple(weight.shape[2:]),
+            self.pair(3, "stride", 1),
+            padding,
+            gaps,
+        )
+
     @property
     def changes_nothing(self) -> bool:
         """Whether it keeps the records apart, and their values in their order."""
@@ -107,7 +126,8 @@ class Trace:
 
     @property
     def pass_floats(self) -> int:
-        return sum(each.numel() for call in self.calls for each in _tensors(call.result)) // len(self.given)
+        patches = sum(stage.patch_size * stage.places for call in self.calls if (stage := call.stage()))
+        return patches + sum(each.numel() for call in self.calls for each in _tensors(call.result)) // len(self.given)
 
     def _own_names(self) -> dict[int, str]:
         """Of the trained tensors that only one call uses."""
@@ -192,19 +212,9 @@ class Trace:
 
 
 def _stage(call: Call, pools: list[Call]) -> Stage | None:
-    given, weight = call.args[0], call.argument(1, "weight")
-    is_plain = call.argument(6, "groups", 1) == 1 and not isinstance(call.argument(4, "padding"), str)
-    if call.function is not nn.functional.conv2d or given.dim() != 4 or not is_plain or len(pools) > 1:
-        return None
-    window = (1, 1)
-    for pool in pools:
-        window = pool.pair(1, "kernel_size", 1)
-        settings = (pool.pair(2, "stride", window), pool.pair(3, "padding", 0), pool.pair(4, "dilation", 1))
-        if (
-            settings != (window, (0, 0), (1, 1))
-            or pool.argument(5, "ceil_mode")
-            or pool.args[0].shape != call.result.shape
-        ):
-            return None
-    spacing = call.pair(3, "stride", 1), call.pair(4, "padding", 0), call.pair(5, "dilation", 1)
-    return Stage(tuple(given.shape[1:]), len(weight), tuple(weight.shape[2:]), *spacing, window)
+    if not (stage := call.stage()) or len(pools) != 1:
+        return None if pools else stage
+    [pool], window = pools, pools[0].pair(1, "kernel_size", 1)
+    settings = (pool.pair(2, "stride", window), pool.pair(3, "padding", 0), pool.pair(4, "dilation", 1))
+    is_tiling = settings == (window, (0, 0), (1, 1)) and not pool.argument(5, "ceil_mode")
+    return replace(stage, pool=window) if is_tiling and pool.args[0].shape == call.result.shape else None

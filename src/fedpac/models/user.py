@@ -1,7 +1,5 @@
 """A user's module as a `Network`: its own names and first weights, on the fastest arithmetic that reproduces it."""
 
-import hashlib
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -18,33 +16,6 @@ from fedpac.models.validation import Verdict
 from fedpac.randomness import TrialStreams
 
 _AGREEMENT = 1e-3
-_DIGEST_DIGITS = 16
-
-
-def _digest(facts: Iterable[object]) -> str:
-    digest = hashlib.sha256()
-    for fact in facts:
-        is_tensor = isinstance(fact, Tensor)
-        digest.update(fact.detach().double().numpy().tobytes() if is_tensor else repr(fact).encode())  # type: ignore[attr-defined]
-    return digest.hexdigest()[:_DIGEST_DIGITS]
-
-
-def body_digest(module: nn.Module, trace: Trace) -> str:
-    """Of all that training leaves alone: the operations, their settings and shapes, and the frozen tensors."""
-    operations = [
-        (call.name, getattr(call.result, "shape", None), [x for x in call.args if isinstance(x, int | float)])
-        for call in trace.calls
-    ]
-    trained = {id(each) for each in trace.trained.values()}
-    tensors = [*module.named_parameters(), *module.named_buffers()]
-    frozen = [each for _, each in tensors if id(each) not in trained]
-    return _digest([operations, [(name, tuple(each.shape)) for name, each in tensors], *frozen])
-
-
-def start_digest(first: Mapping[str, Tensor], fresh: Iterable[str]) -> str:
-    """Of the first weights. Those drawn afresh count by their size alone, as their last bits differ between CPUs."""
-    sizes = {name: f"{float(first[name].square().mean().sqrt()):.2g}" for name in fresh}
-    return _digest(sizes.get(name, each) for name, each in first.items())
 
 
 def _reproduces(
@@ -117,6 +88,10 @@ class UserNetwork(Network):
     @property
     def starts_linear(self) -> bool:
         return self.arithmetic.starts_linear
+
+    @property
+    def is_dense(self) -> bool:
+        return self.arithmetic.is_dense
 
     @property
     def fingerprint(self) -> str | None:

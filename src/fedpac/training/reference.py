@@ -1,7 +1,7 @@
 """What utility loss is measured from: unprotected training on the whole pool."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -19,12 +19,14 @@ from fedpac.protections.chain import UNPROTECTED
 from fedpac.randomness import TrialStreams
 from fedpac.sections import Metric
 from fedpac.seeds import Seed
-from fedpac.training.client import Client
+from fedpac.training.client import Client, Hand
 from fedpac.training.evaluation import Mistakes, error_rates, mistakes
-from fedpac.training.federation import draw_clients, endless_rounds
+from fedpac.training.federation import draw_clients, endless_rounds, gather
 from fedpac.training.setting import Setting
 
 _RATES = (0.02, 0.05, 0.12, 0.3, 0.8, 2.0)
+_LEAST_RATE = 1e-4
+_BATCH = 128  # For a network that is too costly for whole-pool steps.
 _SEEDS = 4
 _CHECK_EVERY = 20  # Rounds.
 _PATIENCE = 10  # Checks without a lower error, or a third of all checks so far if that is more.
@@ -42,6 +44,31 @@ class Reference:
         return np.asarray(mistakes(self.network, self.weights, records).mean(0))
 
 
+def _batch_size(network: Network, data: Development) -> int:
+    return len(data.pool) if network.is_dense else min(_BATCH, len(data.pool))
+
+
+def reference_passes(network: Network, data: Development) -> int:
+    """About how many records' gradients `train_reference` takes."""
+    rounds = len(_RATES) * _SHORT_ROUNDS + _SEEDS * _MOST_ROUNDS // 3
+    return rounds * (_batch_size(network, data) + len(data.auxiliary) // (2 * _CHECK_EVERY))
+
+
+def _descent(setting: Setting, pool: Records, streams: TrialStreams, rates: list[float]) -> Iterator[Parameters]:
+    """The weights after each step. Where a step takes less than the pool, every epoch deals it out anew."""
+    client = setting.client
+    if client.samples == len(pool):
+        rounds = endless_rounds(setting, pool, draw_clients(setting, pool, streams), streams, rates)
+        yield from (step.after for step in rounds)
+    weights = client.network.initial(streams)
+    rate = weights[0].new_tensor(rates).view(-1, 1, 1, 1)
+    while True:
+        for batch in streams.permutation(len(pool))[:, None].unfold(2, client.samples, client.samples).unbind(2):
+            moved = client.walk(weights, Hand(*gather(pool, batch)), rate, lambda gradient: gradient).moved
+            weights = tuple(layer.addcmul(each, rate, value=-1) for layer, each in zip(weights, moved, strict=True))
+            yield weights
+
+
 def _train_chunk(
     engine: Engine,
     setting: Setting,
@@ -53,16 +80,16 @@ def _train_chunk(
 ) -> tuple[NDArray[np.float64], Parameters]:
     pool = Records(data.pool.features, data.pool.labels)
     streams = TrialStreams(seed, chunk, engine.device)
-    rounds = endless_rounds(setting, pool, draw_clients(setting, pool, streams), streams, [rates[run] for run in chunk])
+    rounds = _descent(setting, pool, streams, [rates[run] for run in chunk])
     least, found_at = np.full(len(chunk), np.inf), np.zeros(len(chunk))
     is_running = np.ones(len(chunk), dtype=np.bool_)
     best: Parameters = ()
-    for check, step in enumerate(islice(rounds, 0, setting.rounds, _CHECK_EVERY)):
-        wrong = mistakes(setting.client.network, step.after, data.auxiliary)
+    for check, weights in enumerate(islice(rounds, 0, setting.rounds, _CHECK_EVERY)):
+        wrong = mistakes(setting.client.network, weights, data.auxiliary)
         errors = error_rates(wrong, data.auxiliary.labels, metric)
         # Among equal errors the later weights are kept, but only a lower error buys more time.
         keep = torch.from_numpy(is_running & (errors <= least)).to(engine.device).view(-1, 1, 1, 1)
-        best = tuple(new.where(keep, old) for new, old in zip(step.after, best or step.after, strict=True))
+        best = tuple(new.where(keep, old) for new, old in zip(weights, best or weights, strict=True))
         improved = is_running & (errors < least)
         least[improved], found_at[improved] = errors[improved], check
         is_running &= check - found_at < max(_PATIENCE, check // 3)
@@ -86,12 +113,16 @@ def train_reference(engine: Engine, network: Network, data: Development, metric:
     A high rate can win on one seed and wreck the next, and a weak reference would hide utility loss. So
     the next rate in the ranking is tried for as long as its short run beat the best full runs so far.
     """
-    short = Setting(Client(network, UNPROTECTED, Schedule(len(data.pool))), 1, _SHORT_ROUNDS, 1.0)
+    short = Setting(Client(network, UNPROTECTED, Schedule(_batch_size(network, data))), 1, _SHORT_ROUNDS, 1.0)
     full = replace(short, rounds=_MOST_ROUNDS)
-    promises, _ = _train(engine, short, data, metric, seed.child("short"), _RATES)
+    rates = list(_RATES)
+    promises = _train(engine, short, data, metric, seed.child("short"), rates)[0].tolist()
+    while promises[0] < min(promises[1:]) and rates[0] > _LEAST_RATE:
+        rates.insert(0, rates[0] / 3)  # Large pretrained features want smaller steps than the usual ones.
+        promises.insert(0, _train(engine, short, data, metric, seed.child("short"), rates[:1])[0][0])
     least: float = math.inf
     best: Parameters = ()
-    for promise, rate in sorted(zip(promises, _RATES, strict=True)):
+    for promise, rate in sorted(zip(promises, rates, strict=True)):
         if promise < least:
             errors, weights = _train(engine, full, data, metric, seed.child("full"), [rate] * _SEEDS)
             if errors.mean() < least:

@@ -1,0 +1,271 @@
+"""A user's own model, from the checks on it to a plan, a model file and predictions."""
+
+import json
+import threading
+from pathlib import Path
+
+import modules
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from support import setting_for
+from torch import nn
+
+import fedpac
+from fedpac import InputError
+from fedpac.attacks.suite import SUITES, Suite, applicable
+from fedpac.auditing import duration
+from fedpac.auditing.trials import run_trials
+from fedpac.cli import main
+from fedpac.errors import TooLargeError
+from fedpac.models.choice import build_network, network_for
+from fedpac.models.factors import flattened
+from fedpac.randomness import TrialStreams
+from fedpac.seeds import Seed
+from fedpac.training import client as client_module
+from fedpac.training.client import Hand
+
+SHAPE = (8, 8)
+
+
+def first_weights(network, trials):
+    return flattened(network.initial(TrialStreams(Seed(0), trials, torch.device("cpu"))))[:, 0]
+
+
+class Forward(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.head = function, nn.Linear(64, 10)
+        self.register_buffer("seen", torch.zeros(64))
+
+    def forward(self, x):
+        return self.head(self.function(self, x.flatten(1)))
+
+
+def remembering(self, x):
+    self.seen += x.sum(0)
+    return x
+
+
+def broken():
+    model = nn.Linear(64, 10)
+    model.weight.data[0, 0] = torch.nan
+    return model
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (lambda: modules.Residual(lambda: nn.BatchNorm2d(4)), r"'block.1' \(BatchNorm2d\) mixes.*GroupNorm"),
+        (lambda: modules.Residual(lambda: nn.BatchNorm2d(4, track_running_stats=False)).eval(), "'block.1'.* mixes"),
+        (lambda: modules.Residual(lambda: nn.InstanceNorm2d(4, track_running_stats=True)), "running statistics"),
+        (lambda: nn.Sequential(nn.Identity(), Forward(lambda _, x: x - x.mean(0))), r"'1.head'.* mixes"),
+        (lambda: Forward(remembering), "changes 'seen'"),
+        (lambda: Forward(lambda _, x: x + torch.randn_like(x)), "random even in evaluation mode"),
+        (lambda: Forward(lambda _, x: x if x.abs().sum() > 0 else -x), "torch.func cannot batch it"),
+        (lambda: Forward(lambda _, x: x * len(x)), "whatever the batch's size"),
+        (lambda: nn.Linear(64, 10).requires_grad_(False), "nothing to train"),
+        (lambda: nn.Linear(64, 1), "1 wide, and the data has 10 classes"),
+        (lambda: nn.Linear(63, 10), r"On \(3, 64\) it fails with RuntimeError"),
+        (lambda: nn.LSTM(64, 10), "returns a tuple"),
+        (lambda: nn.Sequential(nn.Linear(64, 10), nn.Softmax(1)), "Remove the last softmax"),
+        (lambda: nn.Sequential(nn.Flatten(), nn.LazyLinear(10)), "lazy"),
+        (lambda: nn.Linear(64, 10).apply(lambda x: x.bias.data.add_(np.random.default_rng().random())), "another gen"),
+        (broken, "NaN or infinity in 'weight'"),
+        (lambda: 3, "returned a int"),
+        (lambda depth: None, "features, classes and shape"),
+        (3.5, "not a float"),
+        ("cnn:3", "takes no sizes"),
+        ("cn", "Did you mean 'cnn'"),
+        ("nowhere.py:make", "does not exist"),
+        ("model.py", "a file and a function"),
+        (f"{modules.__file__}:mpl", "Did you mean 'mlp'"),
+    ],
+)
+def test_a_model_that_cannot_be_used_is_refused_with_the_cause(model, message):
+    with pytest.raises(InputError, match=message):
+        build_network(model, SHAPE, 10)
+
+
+def test_all_of_a_models_problems_come_at_once():
+    model = nn.Sequential(nn.Linear(64, 6), nn.BatchNorm1d(6), nn.Linear(6, 6), nn.BatchNorm1d(6), nn.Linear(6, 3))
+    with pytest.raises(InputError, match=r"(?s)4 problems.*'extra'.*'1' \(BatchNorm1d.*'3' \(BatchNorm1d.*3 wide"):
+        build_network(model, SHAPE, 10, {"extra": torch.zeros(1)})
+
+
+def test_the_cnn_needs_images():
+    with pytest.raises(InputError, match="the data is a table"):
+        build_network("cnn", (30,), 2)
+
+
+@pytest.mark.parametrize("shape", [(4, 4), (8, 8), (9, 30), (32, 32, 3), (101, 64, 3)])
+def test_the_cnn_takes_any_image(shape):
+    network = build_network("cnn", shape, 3)
+    weights = network.initial(TrialStreams(Seed(0), [0], torch.device("cpu")))
+    records = torch.randn(1, 1, network.features, 2)
+    assert network.logits(weights, records).shape == (1, 1, 3, 2)
+    assert network.backpropagate(weights, records, torch.ones(1, 1, 2).long()).record_slope().ne(0).float().mean() > 0.7
+
+
+def test_the_users_object_and_generator_are_left_alone_and_every_change_is_said():
+    model, before = modules.Residual(), torch.get_rng_state()
+    state = {name: each.clone() for name, each in model.state_dict().items()}
+    network, factory = build_network(model, SHAPE, 10), build_network(modules.frozen_body, SHAPE, 10)
+    first_weights(factory, range(2))
+    assert all(each.training for each in model.modules()) and torch.equal(before, torch.get_rng_state())
+    torch.testing.assert_close(dict(model.state_dict()), state, rtol=0, atol=0)
+    assert [each[:24] for each in network.notes] == ["Dropout is off in 'drop'"]
+    assert ["are frozen" in factory.notes[0], "never trained" in factory.notes[1]] == [True, True]
+
+
+def test_a_factory_gives_each_trial_its_own_weights_and_an_instance_gives_all_the_same():
+    factory, instance = build_network(modules.mlp, SHAPE, 10), build_network(model := modules.mlp(), SHAPE, 10)
+    drawn = first_weights(factory, range(3))
+    assert not drawn[0].equal(drawn[1]) and drawn[2].equal(first_weights(factory, [2])[0])
+    assert first_weights(instance, range(2)).eq(flattened(instance.weights_of(model.state_dict()))[0]).all()
+
+
+def test_threads_draw_the_same_weights_as_one_thread():
+    network, found = build_network(modules.Residual, SHAPE, 10), {}
+    threads = [
+        threading.Thread(
+            target=lambda start=start: found.update({start: first_weights(network, range(start, start + 20))})
+        )
+        for start in (0, 20)
+    ]
+    for step in (threading.Thread.start, threading.Thread.join):
+        list(map(step, threads))
+    assert torch.cat([found[0], found[20]]).equal(first_weights(network, range(40)))
+
+
+def test_a_factory_is_given_the_sizes_that_it_asks_for():
+    network = build_network(lambda features, classes, width=3: nn.Linear(features, classes), (30,), 2)
+    assert network.layout.shapes == {"weight": (2, 30), "bias": (2,)}
+
+
+def test_stored_weights_fix_the_body_and_leave_the_head_fresh(tmp_path):
+    body = {name: each for name, each in modules.frozen_body().state_dict().items() if name.startswith("0.")}
+    safetensors.torch.save_file(body, tmp_path / "body.safetensors")
+    network = build_network(modules.frozen_body, SHAPE, 10, tmp_path / "body.safetensors")
+    state = network.state(network.initial(TrialStreams(Seed(0), [0], torch.device("cpu"))))
+    torch.testing.assert_close({name: state[name] for name in body}, body, rtol=0, atol=0)
+    assert state["0.1.num_batches_tracked"].dtype == torch.int64
+    assert set(network.layout.shapes) == {"1.weight", "1.bias"} and "leave out '1.weight'" in network.notes[-1]
+
+
+@pytest.mark.parametrize("content", [b"", b"\x80\x04}.", safetensors.torch.save({"a": torch.zeros(9)})[:-3], None])
+def test_weights_that_are_no_safetensors_file_are_refused(tmp_path, content):
+    if content is not None:
+        (tmp_path / "w").write_bytes(content)
+    with pytest.raises(InputError, match=r"not a whole safetensors|Cannot read"):
+        build_network(modules.mlp, SHAPE, 10, tmp_path / "w")
+
+
+def leaky(slope=0.1, skip=True, scale=1.0, frozen=0.0):
+    def make():
+        model = Forward(lambda _, x: nn.functional.leaky_relu(x, negative_slope=slope) + (x if skip else 0))
+        model.seen += frozen
+        model.head.weight.data *= scale
+        return model
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        (leaky(slope=0.2), "its layers"),
+        (leaky(skip=False), "its layers"),
+        (leaky(frozen=1e-3), "frozen weights"),
+        (leaky(scale=2.0), "does not start from"),
+        (None, "Give it again with --model"),
+    ],
+)
+def test_a_stored_file_takes_only_the_model_that_it_was_made_with(other, message):
+    made = build_network(leaky(), SHAPE, 10)
+    assert network_for(made.spec, made.fingerprint, leaky(), SHAPE, 10).fingerprint == made.fingerprint
+    with pytest.raises(InputError, match=message):
+        network_for(made.spec, made.fingerprint, other, SHAPE, 10)
+
+
+def test_a_file_that_names_code_does_not_run_it(tmp_path):
+    (tmp_path / "m.py").write_text("raise SystemExit('ran')")
+    with pytest.raises(InputError, match="Give it again"):
+        network_for(f"{tmp_path / 'm.py'}:make", None, None, SHAPE, 10)
+    with pytest.raises(InputError, match="Give it again"):
+        network_for(f"mlp:{tmp_path / 'm.py'}:make", None, None, SHAPE, 10)
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_blocks_of_records_add_up_to_the_whole_step(digits, monkeypatch, rows):
+    client = setting_for(digits, 6, "gaussian:clip=0.3,multiplier=0", model="cnn").client
+    client = type(client)(client.network, client.protection, type(client.schedule)(6 // rows, rows=rows))
+    weights = client.network.initial(TrialStreams(Seed(0), [0], torch.device("cpu")))
+    hand = Hand(torch.randn(1, 1, 64, 6), torch.arange(6)[None, None], torch.rand(1, 1, 1, 6))
+    whole = client.update(weights, hand.features, hand.labels, hand.used).shares.summed()
+    monkeypatch.setattr(client_module, "_BLOCK_FLOATS", 5 * client.network.record_floats)
+    torch.testing.assert_close(client.walk(weights, hand, 0.1, lambda gradient: gradient).moved, whole)
+
+
+@pytest.mark.parametrize("attacker", SUITES)
+@pytest.mark.parametrize(("model", "steps"), [("cnn", 1), ("cnn", 2), (modules.frozen_weight, 1)])
+def test_every_member_that_applies_runs_and_the_best_rebuilds_clean_records(digits, attacker, model, steps):
+    setting = setting_for(digits, 2, "none", model=model, rounds=2, steps=steps)
+    members = applicable(SUITES[attacker], digits.prior, setting.client)
+    trials = run_trials(digits, setting, Suite(attacker, members, "class medians"), Seed(0), range(2))
+    assert trials.means().mean() > 0.5
+
+
+@pytest.mark.parametrize("model", [modules.Residual, modules.frozen_body, modules.tied, modules.layer_norm])
+def test_the_informed_attacker_rebuilds_clean_records_through_any_layers(digits, model):
+    setting = setting_for(digits, 10, "none", model=model, rounds=3)
+    trials = run_trials(digits, setting, Suite("informed", ("gaussian-prior",), "class medians"), Seed(0), range(2))
+    assert trials.means().mean() > 0.3
+
+
+MODEL_FILE = """
+from torch import nn
+
+def make(features, classes):
+    return nn.Sequential(nn.Linear(features, 6), nn.Dropout(0.3), nn.LayerNorm(6), nn.Linear(6, classes))
+"""
+
+
+def test_a_model_in_a_file_trains_and_predicts_and_its_weights_load_into_it(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("own.py").write_text(MODEL_FILE)
+    flags = "--samples 15 --protection none --rounds 8 --learning-rate 0.3 --out run --json --model own.py:make"
+    assert main(["train", "wine", *flags.split()]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert result["training"]["model"] == "own.py:make" and result["test_error"] < 0.2
+    assert any("Dropout is off" in each for each in result["notices"])
+    with pytest.raises(InputError, match="Give it again"):
+        fedpac.predict("run", "wine")
+    assert fedpac.predict("run", "wine", model="own.py:make").error < 0.2
+    scope = {}
+    exec(MODEL_FILE, scope)
+    scope["make"](13, 3).load_state_dict(safetensors.torch.load_file("run/model.safetensors"))
+
+
+def test_a_job_too_large_for_memory_says_so_before_it_trains(monkeypatch):
+    monkeypatch.setattr("fedpac.api.job.train_reference", None)
+    monkeypatch.setattr("fedpac.api.job.tune_learning_rate", None)
+    with pytest.raises(TooLargeError, match="needs about"):
+        fedpac.audit("digits", samples=200, protection="none", model="cnn", rounds=100_000, quiet=True)
+
+
+@pytest.mark.parametrize(("seconds", "says"), [(1e-3, True), (1e-8, False)])
+@pytest.mark.parametrize(
+    "job", [fedpac.plan, lambda *data, **flags: fedpac.audit(*data, samples=50, protection="none", **flags)]
+)
+def test_a_job_of_hours_says_so_before_it_trains(monkeypatch, capsys, job, seconds, says):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(duration, "_pace", lambda *_: (seconds, 3 * seconds))
+    monkeypatch.setattr("fedpac.api.job.train_reference", stop)
+    monkeypatch.setattr("fedpac.api.job.tune_learning_rate", stop)
+    with pytest.raises(KeyboardInterrupt):
+        job("digits", quiet=True)
+    assert ("hours" in capsys.readouterr().err) == says
