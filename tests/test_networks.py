@@ -112,17 +112,17 @@ def test_each_model_gets_the_fastest_path_that_its_layers_allow(name, kind, star
 def test_the_built_in_cnn_is_the_sequential_that_its_names_say():
     network = build_network("cnn", (28, 28), 10)
     module = nn.Sequential(
-        *(nn.Conv2d(1, 8, 5, 3, 1), nn.ReLU(), nn.Conv2d(8, 16, 3, 2), nn.ReLU(), nn.Flatten()),
+        *(nn.Conv2d(1, 8, 5, 3, 1), nn.Tanh(), nn.Conv2d(8, 16, 3, 2), nn.Tanh(), nn.Flatten()),
         *(nn.Linear(256, 32), nn.ReLU(), nn.Linear(32, 10)),
     )
     check(network, module, (1, 28, 28))
 
 
-@pytest.mark.parametrize("activation", [nn.ReLU, nn.Tanh])
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.Tanh, nn.ELU])
 def test_a_colour_image_reaches_the_module_with_its_channels_first(activation):
     module = nn.Sequential(nn.Conv2d(3, 2, 3), activation(), nn.Flatten(), nn.Linear(24, 10))
     network, images = build_network(module, (6, 5, 3), 10), torch.randn(4, 6, 5, 3)
-    assert isinstance(network.arithmetic, ConvolutionalNetwork) == (activation is nn.ReLU)
+    assert isinstance(network.arithmetic, ConvolutionalNetwork) == (activation is not nn.ELU)
     logits = network.logits(fresh(network, 1), images.flatten(1).T[None, None])
     torch.testing.assert_close(logits[0, 0].T, module(images.permute(0, 3, 1, 2)))
 

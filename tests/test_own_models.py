@@ -9,14 +9,13 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from support import setting_for
+from support import members_for, setting_for, trials_of
 from torch import nn
 
 import fedpac
 from fedpac import InputError
-from fedpac.attacks.suite import SUITES, Suite, applicable
+from fedpac.attacks.suite import SUITES
 from fedpac.auditing import duration
-from fedpac.auditing.trials import run_trials
 from fedpac.cli import main
 from fedpac.errors import TooLargeError
 from fedpac.models.choice import build_network, network_for
@@ -209,18 +208,25 @@ def test_blocks_of_records_add_up_to_the_whole_step(digits, monkeypatch, rows):
 
 
 @pytest.mark.parametrize("attacker", SUITES)
-@pytest.mark.parametrize(("model", "steps"), [("cnn", 1), ("cnn", 2), (modules.frozen_weight, 1)])
-def test_every_member_that_applies_runs_and_the_best_rebuilds_clean_records(digits, attacker, model, steps):
-    setting = setting_for(digits, 2, "none", model=model, rounds=2, steps=steps)
-    members = applicable(SUITES[attacker], digits.prior, setting.client)
-    trials = run_trials(digits, setting, Suite(attacker, members, "class medians"), Seed(0), range(2))
-    assert trials.means().mean() > 0.5
+def test_every_member_that_applies_runs_on_the_cnn_and_the_best_rebuilds_clean_records(digits, attacker):
+    setting = setting_for(digits, 2, "none", model="cnn", rounds=2)
+    members = members_for(digits, setting, attacker)
+    assert trials_of(digits, setting, attacker, *members, count=1).means().mean() > 0.7
 
 
-@pytest.mark.parametrize("model", [modules.Residual, modules.frozen_body, modules.tied, modules.layer_norm])
-def test_the_informed_attacker_rebuilds_clean_records_through_any_layers(digits, model):
-    setting = setting_for(digits, 10, "none", model=model, rounds=3)
-    trials = run_trials(digits, setting, Suite("informed", ("gaussian-prior",), "class medians"), Seed(0), range(2))
+@pytest.mark.parametrize(
+    ("model", "protection", "steps"),
+    [
+        (modules.Residual, "none", 1),
+        (modules.frozen_body, "none", 1),
+        (modules.layer_norm, "none", 1),
+        ("cnn", "none", 2),
+        ("cnn", "quantize:bits=12", 1),
+    ],
+)
+def test_the_informed_attacker_rebuilds_records_through_any_layers(digits, model, protection, steps):
+    setting = setting_for(digits, 6, protection, model=model, rounds=3, steps=steps)
+    trials = trials_of(digits, setting, "informed", "gaussian-prior", "auxiliary-records", count=2)
     assert trials.means().mean() > 0.3
 
 

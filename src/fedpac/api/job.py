@@ -65,7 +65,8 @@ class Job:
         setting, bench = setting or self.recipe.setting, self.bench
         # Fitting the prior holds a few covariances per class in float64.
         bench.engine.require_memory(8 * bench.data.classes * bench.data.width**2, per_process=True)
-        for attacker in attackers or ("informed",):
+        lightest: tuple[Attacker] = ("informed",)
+        for attacker in attackers or lightest:
             members = applicable((SUITES if attackers else CORE)[attacker], bench.prior, setting.client)
             bench.engine.require_memory(trial_floats(bench, setting, Suite(attacker, members, CLASS_MEDIANS)))
 

@@ -10,11 +10,13 @@ from fedpac.attacks.path import PathFinder
 from fedpac.attacks.prior import Prior
 from fedpac.attacks.reading import Reading, Sphere
 from fedpac.attacks.written_out import WrittenOut, by_person
-from fedpac.models.factors import Factors, Parameters, dot, over_steps, total
+from fedpac.models.dense import DenseNetwork
+from fedpac.models.factors import Factors, Parameters, dot, over_steps
 from fedpac.seeds import Seed
 from fedpac.training.client import Client, Hand, Update
 
 SIGNAL_RECORDS = 64
+_LEAST_OWN_SHARE = 1e-4
 _NUDGE = 0.5  # Of the prior's spread. A smaller one would make too much of the ReLUs that it flips.
 
 
@@ -25,10 +27,15 @@ def _shared_shares(client: Client, weights: Parameters, records: Tensor, labels:
 def typical_signal(client: Client, weights: Parameters, prior: Prior) -> Tensor:
     """The squared norm of a typical record's share of an upload, as [trial, round, 1, 1].
 
-    Assumed noise is set relative to it, so a clip or a count that only rescales changes nothing.
+    Assumed noise is set relative to it, so a clip or a count that only rescales changes nothing. Behind many
+    layers a share is nearly all its label's, and then only the part in which records differ counts.
     """
-    sample, steps = (each[..., :SIGNAL_RECORDS] for each in prior.population), client.schedule.local_steps
-    norms = _shared_shares(client, weights, *sample).squared_norms.mean(3, keepdim=True)
+    (records, labels), steps = (each[..., :SIGNAL_RECORDS] for each in prior.population), client.schedule.local_steps
+    shares = _shared_shares(client, weights, records, labels)
+    norms = shares.squared_norms.mean(3, keepdim=True)
+    if not isinstance(client.network, DenseNetwork):  # The built-in one starts so that records differ throughout.
+        apart = shares.squared_distances(_shared_shares(client, weights, prior.medians_for(labels), labels))
+        norms = (2 * apart.mean(3, keepdim=True)).clamp(_LEAST_OWN_SHARE * norms, norms)
     typical = over_steps(norms, norms.shape[1] // steps) * (client.schedule.squared_uses / steps)
     # A round in which the model has nothing left to learn must not get an infinite weight.
     return typical.maximum(1e-6 * typical[:, :1]).clamp_min(1e-28)
@@ -85,10 +92,7 @@ class View:
             return dot(errors, errors)
         draws = Seed(0).child("sensitivity").generator().standard_normal((records.shape[2], 1))
         move = records.new_tensor(draws) * (_NUDGE * self.prior.spread)
-        moved = self.replay(records + move).shares
-        pairs = zip(shares.layers, moved.layers, strict=True)
-        both = total(dot(ours[0], theirs[0]) * dot(ours[1], theirs[1]) for ours, theirs in pairs)
-        change = (shares.squared_norms + moved.squared_norms - 2 * both).clamp_min(0)
+        change = shares.squared_distances(self.replay(records + move).shares)
         return over_steps(change, self.rounds) * (self.client.schedule.local_steps / move.square().sum())
 
     def around(self, shares: Factors) -> "View":

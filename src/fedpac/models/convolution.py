@@ -20,7 +20,7 @@ _ONE, _CONSTANTS = 1, 2  # Ahead of the input stand a 0 for the padding to look 
 
 @dataclass(frozen=True)
 class Stage:
-    """A convolution with a bias, then a max-pool whose windows tile the map, then a ReLU."""
+    """A convolution with a bias, then a max-pool whose windows tile the map, then a ReLU or a tanh."""
 
     given: tuple[int, int, int]  # Channels, height and width.
     channels: int
@@ -29,6 +29,7 @@ class Stage:
     padding: Pair = (0, 0)
     dilation: Pair = (1, 1)
     pool: Pair = (1, 1)
+    is_tanh: bool = False
     channels_last: bool = False  # Of the input.
 
     @property

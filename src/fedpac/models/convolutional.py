@@ -5,7 +5,7 @@ The head's gradients stay factored. A convolution's is a sum over places, so eac
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TypeAlias
 
@@ -28,6 +28,7 @@ _KEPT_FLOATS = 8_000_000  # More patches than this are looked up again instead o
 _WIDEST_MAP = 10
 _CHANNELS = (8, 16)
 _HIDDEN = 32
+_GAIN = 1.5
 _SMALLEST_SIDE = 4
 
 
@@ -40,9 +41,9 @@ class _Step:
     given: Tensor  # Where the views share a record, it stands once, and their channels are stacked to meet it.
     kept: Tensor | None = None  # Its patches.
     shares: Tensor | None = None  # See `Stage.pooled`.
-    before: Tensor = field(init=False)  # The ReLU.
-    mask: Tensor = field(init=False)
-    unmasked: Tensor = field(init=False)  # The error after the ReLU.
+    before: Tensor = field(init=False)  # The ReLU, or after the tanh.
+    mask: Tensor = field(init=False)  # The activation's slope.
+    unmasked: Tensor = field(init=False)  # The error after the activation.
     error: Tensor = field(init=False)  # Of the convolution's map.
 
     @property
@@ -63,9 +64,15 @@ class _Step:
     def forward(self, keep: bool) -> Tensor:
         self.kept = self.patches if keep else None
         self.before, self.shares = self.stage.pooled(self.maps(self.weights))
-        after = self.before.relu()
-        self.mask = after.sign()
+        after = self.before.tanh_() if self.stage.is_tanh else self.before.relu()
+        self.mask = after.square().neg_().add_(1) if self.stage.is_tanh else after.sign()
         return after.flatten(1)
+
+    def bend(self, softness: float) -> Tensor:
+        """The slope of `mask`."""
+        if self.stage.is_tanh:
+            return (self.before * self.mask).mul_(-2)
+        return mask_slope(self.before, self.weights, softness) if softness else torch.zeros_like(self.mask)
 
 
 Tile: TypeAlias = tuple[slice, list[_Step]]
@@ -128,8 +135,7 @@ class ConvolutionalPass:
                 if step is not steps[0]:
                     maps.baddbmm_(step.weights, step.stage.patches(effect, with_bias=False))
                 pooled = chosen(maps, step.shares)
-                if softness:
-                    mask_slopes.append(mask_slope(step.before, step.weights, softness).mul_(step.unmasked).mul_(pooled))
+                mask_slopes.append(step.bend(softness).mul_(step.unmasked).mul_(pooled))
                 effect = pooled.mul_(step.mask).flatten(1)
             effects.append(effect)
         slope.errors[depth].add_(times(self.head.weights[0][..., :-1], grid.columns(torch.cat(effects))))
@@ -138,8 +144,7 @@ class ConvolutionalPass:
         for tile, steps in reversed(self.tiles):
             upstream = above[tile]
             for step, change in zip(reversed(steps), reversed(changes), strict=True):
-                pooled = upstream.view_as(step.mask)
-                pooled = mask_slopes.pop().addcmul_(pooled, step.mask) if softness else pooled * step.mask
+                pooled = mask_slopes.pop().addcmul_(upstream.view_as(step.mask), step.mask)
                 patches = step.below(step.weights, spread(pooled, step.shares))
                 patches.baddbmm_(step.stacked(change[tile].view_as(step.weights)).mT, step.stacked(step.error))
                 upstream = step.stage.unpatched(patches)
@@ -156,7 +161,8 @@ class ConvolutionalNetwork(Network):
     def for_images(cls, shape: Shape, classes: int) -> "ConvolutionalNetwork":
         """The built-in `cnn`. It is small, because noise grows with the count of weights, and a plan's time too.
 
-        The first stride brings any image down to ten places a side at most.
+        The first stride brings any image down to ten places a side at most. A ReLU would give all records a large
+        common feature, which spends the clip and limits the rate, so the convolutions end in tanh.
         """
         if len(shape) < 2 or min(shape[:2]) < _SMALLEST_SIDE:
             what = "a table" if len(shape) < 2 else f"{shape[0]} by {shape[1]} pixels"
@@ -169,7 +175,8 @@ class ConvolutionalNetwork(Network):
         kernel = (down + 2, across + 2)
         first = Stage((colours, height, width), _CHANNELS[0], kernel, (down, across), (1, 1), channels_last=colours > 1)
         second = Stage(first.out, _CHANNELS[1], (3, 3), (2, 2), (1 - first.out[1] % 2, 1 - first.out[2] % 2))
-        return cls((first, second), DenseNetwork((math.prod(second.out), _HIDDEN, classes)))
+        stages = tuple(replace(each, is_tanh=True) for each in (first, second))
+        return cls(stages, DenseNetwork((math.prod(second.out), _HIDDEN, classes)))
 
     @property
     def spec(self) -> str:
@@ -177,7 +184,7 @@ class ConvolutionalNetwork(Network):
 
     @cached_property
     def layout(self) -> Layout:
-        """Named as in `nn.Sequential(Conv2d, ReLU, ..., Flatten, Linear, ReLU, Linear)`."""
+        """Named as in `nn.Sequential(Conv2d, Tanh, ..., Flatten, Linear, ReLU, Linear)`."""
         convolutions = (stage.block(str(2 * index)) for index, stage in enumerate(self.stages))
         return Layout((*convolutions, *Layout.sequential(self.head.widths, 2 * len(self.stages) + 1).blocks))
 
@@ -193,7 +200,7 @@ class ConvolutionalNetwork(Network):
     def initial(self, streams: TrialStreams) -> Parameters:
         layers = []
         for stage in self.stages:
-            matrix = streams.normal(1, stage.channels, stage.patch_size - 1) * math.sqrt(2 / (stage.patch_size - 1))
+            matrix = streams.normal(1, stage.channels, stage.patch_size - 1) * (_GAIN / math.sqrt(stage.patch_size - 1))
             layers.append(torch.nn.functional.pad(matrix, (0, 1)).flatten(2)[..., None])
         return (*layers, *self.head.initial(streams))
 

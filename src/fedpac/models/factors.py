@@ -29,7 +29,7 @@ def total(terms: Iterable[Tensor]) -> Tensor:
 def dot(left: Tensor, right: Tensor) -> Tensor:
     """Dot products along the width, as [trial, view, 1, record]."""
     if left.stride(2) == 1 and left.shape[2] >= _LONG and left is right:
-        return torch.linalg.vector_norm(left, dim=2, keepdim=True).square_()
+        return torch.square(torch.linalg.vector_norm(left, dim=2, keepdim=True))
     return (left * right).sum(2, keepdim=True)
 
 
@@ -151,6 +151,12 @@ class Factors:
             tuple(times(matrix, given) for matrix, (_, given) in pairs),
             tuple(transposed_times(matrix, error, given) for matrix, (error, given) in pairs),
         )
+
+    def squared_distances(self, other: "Factors") -> Tensor:
+        """From each record's gradient to its counterpart's, as [trial, view, 1, record]."""
+        pairs = zip(self.layers, other.layers, strict=True)
+        both = total(dot(ours[0], theirs[0]) * dot(ours[1], theirs[1]) for ours, theirs in pairs)
+        return (self.squared_norms + other.squared_norms - 2 * both).clamp_min(0)
 
     def inner_pairs(self, other: "Factors") -> Tensor:
         """Inner products of all pairs, as [trial, view, our record, their record]."""

@@ -18,6 +18,7 @@ from fedpac.models.network import Network
 
 RELUS = frozenset({nn.functional.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_})
 
+_TANHS = frozenset({torch.tanh, Tensor.tanh})
 _VIEWS = frozenset({"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous"})
 _DROPOUTS = frozenset({"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout"})
 
@@ -187,16 +188,17 @@ class Trace:
             if call.function in (nn.functional.linear, nn.functional.conv2d):
                 block = self._block(names, call)
             after = []
-            while calls and (calls[0].function in RELUS or calls[0].name == "max_pool2d"):
+            while calls and (calls[0].function in RELUS | _TANHS or calls[0].name == "max_pool2d"):
                 after.append(calls.pop(0))
-            pools = [each for each in after if each.function not in RELUS]
-            if not block or len(block.parts) < 2 or (len(after) > len(pools)) != bool(calls):
+            pools = [each for each in after if each.name == "max_pool2d"]
+            is_tanh = any(each.function in _TANHS for each in after)
+            if not block or len(block.parts) < 2 or len(after) - len(pools) != bool(calls):
                 return None
-            if call.function is nn.functional.linear and not pools and call.args[0].dim() == 2:
+            if call.function is nn.functional.linear and not pools and not is_tanh and call.args[0].dim() == 2:
                 widths += [block.shape[1] - 1, block.rows][bool(widths) :]
                 blocks.append(block)
             elif not widths and (stage := _stage(call, pools)):
-                stages.append(stage)
+                stages.append(replace(stage, is_tanh=is_tanh))
                 blocks.append(replace(block, is_written_out=True))
             else:
                 return None
