@@ -21,5 +21,5 @@ bench: $(READY)
 $(READY): pyproject.toml requirements-dev.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "FedPAC needs Python 3.11 or later: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet -r requirements-dev.txt -e '.[dask,encrypt]'
+	$(BIN)/python -m pip install --quiet -r requirements-dev.txt -e '.[dask,encrypt,flower]'
 	touch $@

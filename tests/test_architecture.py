@@ -25,7 +25,7 @@ FLOORS = [
     {"attacks"},
     {"auditing"},
     {"planning"},
-    {"api", "cli", "report", "results", "__init__", "__main__"},
+    {"api", "cli", "deployment", "flower", "report", "results", "__init__", "__main__"},
 ]
 FLOOR_OF = {name: floor for floor, names in enumerate(FLOORS) for name in names}
 MODULES = sorted(path.relative_to(SOURCE) for path in SOURCE.rglob("*.py"))

@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING
 from fedpac.errors import FedPACError, InputError
 
 if TYPE_CHECKING:
+    from fedpac import flower as flower
     from fedpac import stats, theory
     from fedpac.api.audit import audit
+    from fedpac.api.export import export
     from fedpac.api.inspect import Inspection, inspect
     from fedpac.api.plan import plan
     from fedpac.api.predict import Predictions, predict
@@ -30,6 +32,7 @@ __all__ = [
     "Protection",
     "TrainingRun",
     "audit",
+    "export",
     "inspect",
     "load",
     "plan",
@@ -42,6 +45,7 @@ __all__ = [
 # Loaded on first use, so that `fedpac --help` and `fedpac.stats` do not wait for torch.
 _HOMES = {
     "audit": "api.audit",
+    "export": "api.export",
     "plan": "api.plan",
     "train": "api.train",
     "predict": "api.predict",
@@ -60,7 +64,7 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name in ("stats", "theory"):
+        if name in ("flower", "stats", "theory"):
             return import_module(f"fedpac.{name}")
         if name in _HOMES:
             return getattr(import_module(f"fedpac.{_HOMES[name]}"), name)

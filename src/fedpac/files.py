@@ -39,3 +39,18 @@ def write_together(folder: Path, contents: Mapping[str, bytes]) -> None:
     finally:
         for draft in drafts.values():
             draft.unlink(missing_ok=True)
+
+
+def write_durably(folder: Path, name: str, content: bytes) -> None:
+    """Also wait until the folder's new entry is on disk, so that the file outlasts a loss of power."""
+    write_together(folder, {name: content})
+    if os.name != "posix":  # Windows cannot open a folder.
+        return
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        raise FedPACError(f"Cannot write to {str(folder)!r}: {error.strerror}.") from None

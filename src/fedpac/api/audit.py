@@ -25,7 +25,7 @@ from fedpac.engine.placement import Placement
 from fedpac.errors import InputError
 from fedpac.models.choice import Model, Weights
 from fedpac.protections.spec import Spec
-from fedpac.results.kinds import Audit
+from fedpac.results.kinds import Audit, RecordsPin
 from fedpac.sections import Attacker
 
 _RUNS = 100  # About, to tune and to bound the utility.
@@ -129,4 +129,6 @@ def audit(
             reason=reason,
             checked_records=tuple((inputs.home.records + 1).tolist()) if inputs.home else (),
         )
+        if inputs.home and recipe.plan:
+            result._pin = RecordsPin(sha256=inputs.home.digest)
         return job.deliver(result)

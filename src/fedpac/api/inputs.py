@@ -47,7 +47,7 @@ class Inputs:
         return names[:1] if self.home else names
 
 
-def _read(sources: Sources, plan: Plan | None) -> tuple[Dataset, Dataset | None]:
+def read_datasets(sources: Sources, plan: Plan | None) -> tuple[Dataset, Dataset | None]:
     if unknown := [name for name in sources.reading if name not in ReadingOptions.__annotations__]:
         raise TypeError(f"Unexpected keyword argument {unknown[0]!r}.")
     reading = sources.reading
@@ -67,7 +67,7 @@ def _clients(given: object) -> int:
 
 
 def federation_inputs(sources: Sources, clients: object, seed: int, plan: Plan | None) -> Inputs:
-    dataset, public = _read(sources, plan)
+    dataset, public = read_datasets(sources, plan)
     skew = plan.scope.skew if plan else sources.skew
     if plan and sources.skew is not None:
         raise InputError("A plan fixes the whole setting. Leave out skew, or the plan.")
@@ -103,7 +103,7 @@ def _place_in(plan: Plan, dataset: Dataset) -> int:
 
 
 def home_inputs(sources: Sources, samples: int, clients: object, seed: int, plan: Plan | None) -> Inputs:
-    dataset, public = _read(sources, plan)
+    dataset, public = read_datasets(sources, plan)
     if len(dataset.site_names) > 1 or sources.skew is not None:
         found = "skew" if sources.skew is not None else f"{len(dataset.site_names)} sites"
         raise InputError(f"single_site checks the records of one site, but got {found}.")

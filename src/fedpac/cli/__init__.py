@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from cyclopts import CycloptsError
 
 from fedpac.cli.commands import app
+from fedpac.cli.export import export
 from fedpac.cli.inspect import inspect
 from fedpac.cli.keys import keys
 from fedpac.cli.predict import predict
@@ -19,6 +20,7 @@ FAILED = 1
 
 app.command(predict, sort_key=4)
 app.command(inspect, sort_key=5)
+app.command(export, sort_key=8)
 app.command(keys, sort_key=9)
 app.command("fedpac.cli.bounds:app", name="bounds", help="Evaluate one of the paper's statements.", sort_key=6)
 

@@ -1,5 +1,6 @@
 """One site by itself: the very records that it will train on, and stand-ins for what it does not have."""
 
+import hashlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -29,6 +30,7 @@ class Home:
     folds: tuple[Fold, ...]  # Several where the prior must come from the training records themselves.
     stand_in: str  # Where the prior and the peers' records came from, in words.
     records: Indices  # Those of the data set that are attacked.
+    digest: str  # See `records_digest`.
     is_thin: bool  # The prior is too small to confirm anything with.
     copies: float  # The share of the attacked records that stand again among the site's own, or in the prior.
 
@@ -38,6 +40,12 @@ def training_people(data: Dataset, count: int, seed: int, rows: int) -> tuple[In
     people = people_of(data, seed, rows)
     people = np.pad(people, ((0, 0), (0, rows - people.shape[1])), constant_values=-1)
     return people[:count], people[count:]
+
+
+def records_digest(records: Records) -> str:
+    """Pins what a site trains on. It would confirm a guess at a record, so it never leaves the site."""
+    parts = (records.features.astype("<f4"), records.labels.astype("<i8"), records.rows.astype("<i8"))
+    return hashlib.sha256(b"".join(repr(each.shape).encode() + each.tobytes() for each in parts)).hexdigest()
 
 
 def _federation(own: Records, known: Records, peers: Sequence[int], name: str, encoding: Encoding) -> Development:
@@ -100,6 +108,7 @@ def at_home(
         ),
         stand_in,
         np.sort(chosen[chosen >= 0]),
+        records_digest(own),
         any(_is_thin(known, own.person_classes[each]) for known, each in parts),
         _copies(own, parts[0][0] if len(parts) == 1 else own.select(np.arange(0))),
     )

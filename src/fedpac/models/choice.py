@@ -113,7 +113,7 @@ def _started(network: Network, weights: Mapping[str, Tensor]) -> Network:
     return UserNetwork(network.spec, network, network.layout, network.features, first, {}, digest=digest)
 
 
-def _is_built_in(spec: str) -> bool:
+def is_built_in(spec: str) -> bool:
     return spec.partition(":")[0] in _BUILT_IN and not is_file_spec(spec.strip())
 
 
@@ -142,7 +142,7 @@ def network_for(
 
     With `is_trained`, `weights` is the state in a model file and not where training starts.
     """
-    if _is_built_in(spec):
+    if is_built_in(spec):
         if model not in (None, spec):
             raise InputError(f"The file fixes the model as {spec}. Leave out model.")
         if is_trained:
@@ -154,7 +154,7 @@ def network_for(
     if fingerprint is None and network.fingerprint is None:
         return network
     stored, found = Fingerprint.parse(fingerprint), Fingerprint.parse(network.fingerprint)
-    if not _is_built_in(spec) and not stored.has_the_body_of(found):
+    if not is_built_in(spec) and not stored.has_the_body_of(found):
         raise InputError(
             f"The model is not the {spec!r} that the file was made with: its layers or its frozen weights differ. "
             "Give the same --model, and the same --weights if there were any."

@@ -148,6 +148,14 @@ class Plan(Measured):
         return plan
 
 
+class RecordsPin(Section):
+    """`records.json`, which stays at the site. It is kept apart from the audit, which a site may hand on."""
+
+    format: Literal[1] = 1
+    kind: Literal["records"] = "records"
+    sha256: str
+
+
 class Audit(Measured):
     """What `fedpac.audit` returns. It has caps only when it checked a plan, and no utility at a single site."""
 
@@ -157,6 +165,11 @@ class Audit(Measured):
     phase_two: PhaseTwo | None
     reason: str | None  # Why bounds under the caps do not confirm the plan.
     checked_records: tuple[PositiveInt, ...]  # At a single site: which of the records that were read, from 1.
+
+    _pin: RecordsPin | None = PrivateAttr(default=None)
+
+    def _files(self) -> dict[str, bytes]:
+        return super()._files() | ({"records.json": f"{self._pin.model_dump_json()}\n".encode()} if self._pin else {})
 
 
 class TrainingRun(Result):

@@ -1,0 +1,58 @@
+"""`fedpac.export`."""
+
+from os import PathLike
+from pathlib import Path
+
+import jinja2
+
+from fedpac import checks
+from fedpac.deployment.contract import Contract
+from fedpac.errors import InputError
+from fedpac.files import write_together
+from fedpac.models.choice import is_built_in
+from fedpac.results.kinds import Plan
+from fedpac.terminal_text import aligned
+
+_MARK = "# Written by `fedpac export`."
+_TEMPLATES = ("pyproject.toml", "plan_app.py", "README.md")
+
+
+def _require_free(folder: Path, plan: Plan) -> None:
+    """A project's own pyproject.toml or README.md, or another plan, must not be lost to `--out .`."""
+    try:
+        project = folder / "pyproject.toml"
+        if project.is_file() and project.read_bytes().startswith(_MARK.encode()):
+            return
+        taken = [name for name in _TEMPLATES if (folder / name).exists()]
+        if (folder / "plan.json").exists() and Plan.load(folder / "plan.json") != plan:
+            taken.append("plan.json")
+    except OSError as error:
+        raise InputError(f"Cannot write to {str(folder)!r}: {error.strerror}.") from None
+    if taken:
+        raise InputError(f"{str(folder)!r} has a {taken[0]} that is not from `fedpac export`. Choose another folder.")
+
+
+def export(plan: Plan | str | PathLike[str], *, out: str | PathLike[str]) -> Path:
+    """Write a Flower app that runs a certified plan into the folder `out`, which it returns."""
+    contract, folder = Contract.of(plan), checks.path("out", out)
+    _require_free(folder, contract.plan)
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("fedpac.deployment"),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    sites = [(str(number), site.name, f"{site.samples:,}") for number, site in enumerate(contract.plan.sites, 1)]
+    facts = {
+        "mark": _MARK,
+        "plan": contract.plan,
+        "protection": contract.protection.spec,
+        "sites": sites,
+        "table": aligned([("number", "site", "people" if contract.plan.encoding.roles.group else "records"), *sites]),
+        "is_encrypted": contract.fixed_point is not None,
+        "is_own_model": not is_built_in(contract.plan.training.model),
+        "may_have_weights": contract.plan.training.model_fingerprint is not None,
+    }
+    files = {name: templates.get_template(f"{name}.jinja").render(facts).encode() for name in _TEMPLATES}
+    write_together(folder, {**files, "plan.json": contract.plan.to_json().encode()})
+    return folder

@@ -1,0 +1,1 @@
+"""A plan run by real sites: what a site and the server each do and refuse. Only `flower/` knows the transport."""

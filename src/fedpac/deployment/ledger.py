@@ -1,0 +1,107 @@
+"""A site's record of every upload that it has made. It is on disk before the upload leaves, and only grows."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Literal
+
+from filelock import FileLock, Timeout
+from pydantic import PositiveInt
+
+from fedpac.deployment import bundle
+from fedpac.deployment.arrays import Arrays
+from fedpac.errors import FedPACError, InputError
+from fedpac.files import write_durably
+from fedpac.results.storage import read_result
+from fedpac.sections import Section
+
+LEDGER_FILE = "ledger.json"
+_UPLOADS = "upload-{}.safetensors"
+_PATIENCE_SECONDS = 600
+_CURE = "Put back the newest copy of the whole folder. With a new ledger, the site would spend its privacy twice."
+
+
+class Entry(Section):
+    round: PositiveInt
+    request: str  # Its digest.
+
+
+class Ledger(Section):
+    format: Literal[1] = 1
+    kind: Literal["ledger"] = "ledger"
+    recipe: dict[str, str]
+    records: str | None  # Their digest. None where an app reads its own.
+    run: str
+    uploads: tuple[Entry, ...] = ()
+    sha256: str = ""
+
+    @property
+    def last_round(self) -> int:
+        return self.uploads[-1].round if self.uploads else 0
+
+    def sealed(self) -> "Ledger":
+        content = self.model_dump_json(exclude={"sha256"}, exclude_defaults=True)
+        return self.model_copy(update={"sha256": hashlib.sha256(content.encode()).hexdigest()})
+
+
+class _Kept(Section):
+    format: Literal[1] = 1
+    kind: Literal["upload"] = "upload"
+    run: str
+    entry: Entry
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Each request runs in a process of its own, so two can arrive at once. A killed one's lock is freed."""
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(FileLock(folder / "ledger.lock", timeout=_PATIENCE_SECONDS))
+        except Timeout:
+            raise FedPACError(f"Another request has held the ledger in {str(folder)!r} for too long.") from None
+        except OSError as error:
+            raise FedPACError(f"Cannot write to {str(folder)!r}: {error.strerror}.") from None
+        yield
+
+
+def read_ledger(folder: Path) -> Ledger | None:
+    """None before the first upload."""
+    path = folder / LEDGER_FILE
+    if not path.exists() and not any(folder.glob(_UPLOADS.format("*"))):
+        return None
+    try:
+        ledger = read_result(path, Ledger, "ledger")
+    except InputError as error:
+        raise InputError(f"{error} {_CURE}") from None
+    if ledger != ledger.sealed():
+        raise InputError(f"{str(path)!r} is damaged: its checksum does not match. {_CURE}")
+    # Only the last upload is kept, so an older copy of the ledger names one that is gone.
+    if ledger.uploads and not (folder / _UPLOADS.format(ledger.last_round)).exists():
+        raise InputError(f"{str(path)!r} is older than its folder, or its last upload is gone. {_CURE}")
+    return ledger
+
+
+def last_upload(folder: Path, ledger: Ledger) -> tuple[Arrays, Arrays]:
+    """The weights that it was made at, and the upload, with its noise and before any encryption."""
+    path = folder / _UPLOADS.format(ledger.last_round)
+    kept, groups = bundle.unpack(path, _Kept, "upload")
+    if (kept.run, kept.entry) != (ledger.run, ledger.uploads[-1]):
+        raise InputError(f"{str(path)!r} is not the upload that the ledger names. {_CURE}")
+    return groups["weights"], groups["upload"]
+
+
+def enter(folder: Path, ledger: Ledger, entry: Entry, weights: Arrays, upload: Arrays) -> None:
+    """Whenever this is cut short, the ledger on disk is whole, and names an upload that is there."""
+
+    def write(content: Ledger) -> None:
+        write_durably(folder, LEDGER_FILE, (content.sealed().model_dump_json(indent=2) + "\n").encode())
+
+    if not ledger.uploads:
+        write(ledger)
+    name = _UPLOADS.format(entry.round)
+    write_durably(folder, name, bundle.pack(_Kept(run=ledger.run, entry=entry), weights=weights, upload=upload))
+    write(ledger.model_copy(update={"uploads": (*ledger.uploads, entry)}))
+    for path in folder.glob(_UPLOADS.format("*")):
+        if path.name != name:
+            path.unlink()

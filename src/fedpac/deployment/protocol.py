@@ -1,0 +1,49 @@
+"""What passes between the server and a site. A reply has no room for anything but the protected upload."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from fedpac.deployment.arrays import Arrays
+from fedpac.errors import InputError
+
+
+class Reason(StrEnum):
+    """All that the server is told of a refusal. An error's own words could quote a record or an update."""
+
+    RECIPE = "It refused: the server's recipe is not that of the site's own plan."
+    SPENT = "It refused: it has no planned round left."
+    ANSWERED = "It refused: it has answered this round, or a later one, and sends no second upload."
+    OTHER_RUN = "It refused: its ledger belongs to another run."
+    REQUEST = "It refused: the request is damaged, or does not fit the model or the round."
+    FEW_RECORDS = "It refused: it has fewer records than the plan counts on."
+    NOT_TRAINING = "It refused: it answers only the training requests of FedPAC's strategy."
+    SITE = "It cannot take part. The site's own log says why."
+
+
+class RefusalError(InputError):
+    """Its text stays in the site's log."""
+
+    def __init__(self, reason: Reason, text: str) -> None:
+        super().__init__(text)
+        self.reason = reason
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """In the clear it brings the weights. Under encryption only the first does, and the others the last round's sum."""
+
+    recipe: dict[str, str]
+    run: str  # 16 random bytes in hex.
+    round: int  # From 1.
+    weights: Arrays = field(default_factory=dict)
+    total: bytes = b""
+    is_delivery: bool = False  # It brings the sum of this, the last round, and asks for no upload.
+
+
+@dataclass(frozen=True, eq=False)
+class Reply:
+    run: str
+    round: int
+    site: int  # Its place in the plan.
+    upload: Arrays = field(default_factory=dict)
+    ciphertext: bytes = b""

@@ -1,0 +1,131 @@
+"""A site's answer to one request. It believes its own plan and its own ledger, and never the server's word."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from fedpac.deployment import arrays
+from fedpac.deployment.arrays import Arrays
+from fedpac.deployment.claims import RUN_FILE, report_on
+from fedpac.deployment.contract import Contract
+from fedpac.deployment.ledger import Entry, Ledger, enter, last_upload, locked, read_ledger
+from fedpac.deployment.protocol import Reason, RefusalError, Reply, Request
+from fedpac.deployment.trainers import Trainer
+from fedpac.encryption.cipher import SecretKey
+from fedpac.encryption.envelope import Stamp
+from fedpac.errors import InputError
+from fedpac.files import write_together
+from fedpac.results.model_file import MODEL_FILE
+
+
+def _bad_request(fault: str) -> RefusalError:
+    return RefusalError(Reason.REQUEST, f"The server's request cannot be used: {fault.removesuffix('.')}.")
+
+
+def _for_the_wire(upload: Arrays) -> Arrays:
+    """Adding zero clears the sign of a zero, which would be that of a value that sparsity or rounding left out."""
+    with np.errstate(over="ignore"):
+        return {name: np.asarray(each.astype(np.float32) + np.float32(0)) for name, each in upload.items()}
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    contract: Contract
+    place: int
+    trainer: Trainer
+    folder: Path
+    key: SecretKey | None
+
+    def __post_init__(self) -> None:
+        if self.contract.fixed_point and not self.key:
+            raise InputError("The plan is encrypted. Set secret-key to the secret.key from `fedpac keys`.")
+        if self.key and not self.contract.fixed_point:
+            raise InputError(f"secret-key is set, but {self.contract.plan.protection} does not encrypt. Leave it out.")
+
+    def answer(self, request: Request) -> Reply:
+        if parts := self.contract.difference(request.recipe):
+            raise RefusalError(Reason.RECIPE, f"The server's recipe differs from this site's plan in: {parts}.")
+        total = {"total": np.frombuffer(request.total, np.uint8)}
+        entry = Entry(round=request.round, request=arrays.digest(request.weights, arrays.digest(total), request.run))
+        with locked(self.folder):
+            ledger = self._ledger(request)
+            if request.is_delivery:
+                return self._keep_model(request, ledger)
+            if entry in ledger.uploads[-1:]:
+                return self._reply(request, last_upload(self.folder, ledger)[1])
+            self._require_new_round(request, ledger)
+            weights = self._weights(request, ledger)
+            upload = _for_the_wire(self.trainer.upload(weights))
+            # Even one that cannot be sent is entered, since that refusal tells the server something of its noise.
+            enter(self.folder, ledger, entry, weights, upload)
+            return self._reply(request, upload)
+
+    def _ledger(self, request: Request) -> Ledger:
+        ledger, where = read_ledger(self.folder), repr(str(self.folder))
+        if ledger is None:
+            return Ledger(recipe=self.contract.recipe, records=self.trainer.records, run=request.run)
+        if parts := self.contract.difference(ledger.recipe):
+            raise InputError(f"The ledger in {where} was begun under another plan, which differs in: {parts}.")
+        if ledger.records != self.trainer.records:
+            raise InputError(f"The records are not those that the ledger in {where} began with. Put the file back.")
+        return ledger
+
+    def _require_new_round(self, request: Request, ledger: Ledger) -> None:
+        rounds, last = self.contract.rounds, ledger.last_round
+        if request.round > rounds or last >= rounds:
+            raise RefusalError(
+                Reason.SPENT,
+                f"The server asks for round {request.round} of run {request.run}. The plan has {rounds} rounds, and "
+                f"this site has answered up to round {last} of run {ledger.run}.",
+            )
+        if request.run != ledger.run:
+            raise RefusalError(Reason.OTHER_RUN, f"The server's run is {request.run}, and the ledger's {ledger.run}.")
+        if request.round <= last:
+            raise RefusalError(
+                Reason.ANSWERED, f"This site has answered round {last}, and gets a new request for {request.round}."
+            )
+
+    def _weights(self, request: Request, ledger: Ledger) -> Arrays:
+        if self.key and request.round > 1:
+            return self._after_round(request.round - 1, request, ledger)
+        if fault := "it brings a sum" if request.total else self.trainer.misfit(request.weights):
+            raise _bad_request(fault)
+        return request.weights
+
+    def _after_round(self, number: int, request: Request, ledger: Ledger) -> Arrays:
+        """Under encryption the site takes the server's step itself, and only with the sum of every site's upload."""
+        encoding = self.contract.fixed_point
+        if not self.key or not encoding or request.weights:
+            raise _bad_request("the weights come from the server in the clear, and from the sums under encryption")
+        if (ledger.run, ledger.last_round) != (request.run, number):
+            raise _bad_request(f"it brings the sum of round {number}, and this site's last is {ledger.last_round}")
+        weights, upload = last_upload(self.folder, ledger)
+        try:
+            mean = self.key.decrypt(request.total, encoding, Stamp(request.run, number))
+        except InputError as error:
+            raise _bad_request(str(error)) from None
+        if mean.shape != arrays.flatten(upload).shape:
+            raise _bad_request(f"its sum has the shape {mean.shape}")
+        after = arrays.stepped(weights, mean, self.contract.plan.training.learning_rate)
+        if fault := arrays.misfit(after, weights):
+            raise InputError(f"Training diverged in round {number}: {fault}.")
+        return after
+
+    def _reply(self, request: Request, upload: Arrays) -> Reply:
+        if fault := arrays.misfit(upload, upload):
+            raise InputError(f"The upload for round {request.round} is withheld, and the round is spent: {fault}.")
+        if not (self.key and (encoding := self.contract.fixed_point)):
+            return Reply(request.run, request.round, self.place, upload)
+        ciphertext = self.key.encrypt(arrays.flatten(upload), encoding, self.place, Stamp(request.run, request.round))
+        return Reply(request.run, request.round, self.place, ciphertext=ciphertext)
+
+    def _keep_model(self, request: Request, ledger: Ledger) -> Reply:
+        rounds = self.contract.rounds
+        if request.round != rounds:
+            raise _bad_request(f"it ends the run after round {request.round} of {rounds}")
+        model = self.trainer.model_file(self._after_round(rounds, request, ledger))
+        # Every sum that decrypts holds every site's upload.
+        report = report_on(self.contract, request.run, rounds, (rounds,) * len(self.contract.names), (), is_over=True)
+        write_together(self.folder, {MODEL_FILE: model, RUN_FILE: report.to_json().encode()})
+        return Reply(request.run, request.round, self.place)

@@ -1,0 +1,98 @@
+"""The two ways in which a site comes by its upload: FedPAC's own client update, or an existing app's training."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import safetensors.numpy
+import torch
+
+from fedpac.data.home import records_digest
+from fedpac.data.split import Records
+from fedpac.deployment.arrays import Arrays, from_parameters, misfit, to_parameters, upload_like
+from fedpac.deployment.contract import Contract
+from fedpac.errors import InputError
+from fedpac.models.network import Network
+from fedpac.results.model_file import TrainedModel
+from fedpac.secure_noise import SecureNoise
+from fedpac.training.client import Client
+from fedpac.training.federation import gather, rows_of
+
+
+class Trainer(Protocol):
+    @property
+    def records(self) -> str | None:
+        """Their digest, where FedPAC can see them."""
+
+    def misfit(self, weights: Arrays) -> str | None:
+        """Why it cannot start from these."""
+
+    def upload(self, weights: Arrays) -> Arrays:
+        """With all of the protection but the cipher. It computes in float64, so that rounding adds no sensitivity."""
+
+    def model_file(self, weights: Arrays) -> bytes: ...
+
+
+def planned_model_file(contract: Contract, network: Network, weights: Arrays) -> bytes:
+    return TrainedModel(network, to_parameters(weights), contract.plan.encoding).to_bytes()
+
+
+def own_model_file(weights: Arrays) -> bytes:
+    """An app's arrays under their own names. FedPAC does not know its model, so `predict` cannot apply this."""
+    return safetensors.numpy.save({name: each.copy() for name, each in weights.items()})
+
+
+@dataclass(frozen=True, eq=False)
+class PlannedTrainer:
+    """The simulator's `Client`, with the system's randomness."""
+
+    contract: Contract
+    site: int
+    network: Network
+    own: Records
+
+    @property
+    def records(self) -> str:
+        return records_digest(self.own)
+
+    def misfit(self, weights: Arrays) -> str | None:
+        like = tuple(torch.zeros(1, 1, *block.shape, dtype=torch.float32) for block in self.network.layout.blocks)
+        return misfit(weights, from_parameters(like))
+
+    def upload(self, weights: Arrays) -> Arrays:
+        client, noise = Client(self.network, self.contract.protection, self.contract.schedule(self.site)), SecureNoise()
+        rows, shares = rows_of(self.own, torch.arange(client.samples)[None, None])
+        features, labels = gather(self.own, rows)
+        hand = client.sample(features.double(), labels, shares, noise)
+        start = tuple(layer.double() for layer in to_parameters(weights))
+        return from_parameters(client.upload(start, hand, self.contract.plan.training.learning_rate, noise)[0].values)
+
+    def model_file(self, weights: Arrays) -> bytes:
+        return planned_model_file(self.contract, self.network, weights)
+
+
+@dataclass(frozen=True, eq=False)
+class OwnTrainer:
+    """An app's change of the weights, over the plan's rate, is the update that the plan's protection speaks of."""
+
+    contract: Contract
+    site: int
+    train: Callable[[Arrays], Arrays]
+    records: str | None = None
+
+    def misfit(self, weights: Arrays) -> str | None:
+        return misfit(weights, weights) if upload_like(weights) else "it has no floating-point tensor"
+
+    def upload(self, weights: Arrays) -> Arrays:
+        after, like, rate = self.train(weights), upload_like(weights), self.contract.plan.training.learning_rate
+        if any(name not in after or after[name].shape != each.shape for name, each in like.items()):
+            raise InputError("The app's reply must hold the trained weights, with the names and shapes that it got.")
+        with np.errstate(invalid="ignore", over="ignore"):
+            changes = [np.ravel(weights[name].astype(np.float64) - after[name]) / rate for name in like]
+        update = tuple(torch.from_numpy(each)[None, None, None] for each in changes)
+        sent = self.contract.protection.send(update, self.contract.schedule(self.site), SecureNoise()).values
+        return {name: layer.numpy().reshape(each.shape) for (name, each), layer in zip(like.items(), sent, strict=True)}
+
+    def model_file(self, weights: Arrays) -> bytes:
+        return own_model_file(weights)

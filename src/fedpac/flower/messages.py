@@ -1,0 +1,83 @@
+"""Requests and replies as Flower's records. Whatever arrives is checked for its form here."""
+
+from typing import Annotated, Literal
+
+from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
+from pydantic import Field
+
+from fedpac.deployment.arrays import Arrays
+from fedpac.deployment.protocol import Reply, Request
+from fedpac.errors import InputError
+from fedpac.results.storage import parse_section
+from fedpac.sections import Section
+
+HEADER = "fedpac"
+ARRAYS = "arrays"  # Where Flower's own strategies put the weights, and so where apps look for them.
+CONFIG = "config"
+_CIPHERTEXT = "fedpac.ciphertext"
+
+
+class _Header(Section):
+    format: Literal[1] = 1
+    run: Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
+    round: Annotated[int, Field(ge=1, lt=2**32)]
+
+
+class _RequestHeader(_Header):
+    recipe: dict[str, str]
+    is_delivery: bool
+
+
+class _ReplyHeader(_Header):
+    site: int
+
+
+def to_record(arrays: Arrays) -> ArrayRecord:
+    return ArrayRecord({name: Array(each) for name, each in arrays.items()})
+
+
+def from_record(record: ArrayRecord) -> Arrays:
+    try:
+        return {name: each.numpy() for name, each in record.items()}
+    except (ValueError, TypeError, EOFError, MemoryError):
+        raise InputError("A tensor cannot be read as a NumPy array.") from None
+
+
+def _content(header: _Header, arrays: Arrays, ciphertext: bytes) -> RecordDict:
+    content = RecordDict({HEADER: ConfigRecord({"header": header.model_dump_json()})})
+    if arrays:
+        content[ARRAYS] = to_record(arrays)
+    if ciphertext:  # As an array, which Flower sends in pieces.
+        content[_CIPHERTEXT] = ArrayRecord({"bytes": Array("uint8", (len(ciphertext),), "fedpac", ciphertext)})
+    return content
+
+
+def _parts(content: RecordDict) -> tuple[str, Arrays, bytes]:
+    header = content.config_records.get(HEADER, ConfigRecord()).get("header")
+    if not isinstance(header, str):
+        raise InputError("The message is not FedPAC's. The server and every site must all run FedPAC's halves.")
+    arrays, cipher = (content.array_records.get(name, ArrayRecord()) for name in (ARRAYS, _CIPHERTEXT))
+    return header, from_record(arrays), cipher["bytes"].data if "bytes" in cipher else b""
+
+
+def from_request(request: Request) -> RecordDict:
+    header = _RequestHeader(
+        run=request.run, round=request.round, recipe=request.recipe, is_delivery=request.is_delivery
+    )
+    return _content(header, request.weights, request.total)
+
+
+def to_request(content: RecordDict) -> Request:
+    text, weights, total = _parts(content)
+    header = parse_section(text, "The request", _RequestHeader, "request")
+    return Request(header.recipe, header.run, header.round, weights, total, header.is_delivery)
+
+
+def from_reply(reply: Reply) -> RecordDict:
+    return _content(_ReplyHeader(run=reply.run, round=reply.round, site=reply.site), reply.upload, reply.ciphertext)
+
+
+def to_reply(content: RecordDict) -> Reply:
+    text, upload, ciphertext = _parts(content)
+    header = parse_section(text, "The reply", _ReplyHeader, "reply")
+    return Reply(header.run, header.round, header.site, upload, ciphertext)

@@ -1,0 +1,78 @@
+"""What the exported app and the mod share at a site: its settings, and a reply that gives nothing away.
+
+Every setting comes from `--node-config`, which the site writes. The run's configuration is the server's, and unread.
+"""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+from flwr.app import Context, Error, Message, MessageType
+from flwr.common.constant import ErrorCode
+
+from fedpac import checks
+from fedpac.deployment.contract import Contract
+from fedpac.deployment.protocol import Reason, RefusalError, Request
+from fedpac.deployment.site import Site
+from fedpac.deployment.trainers import Trainer
+from fedpac.encryption.key_files import read_secret_key
+from fedpac.errors import FedPACError, InputError
+from fedpac.flower import messages
+from fedpac.terminal_text import printable
+
+log = logging.getLogger("flwr")  # The one whose lines a SuperNode and `flwr run --stream` show.
+
+
+def setting(context: Context, key: str, meaning: str) -> str:
+    if key not in context.node_config:
+        raise InputError(f"--node-config lacks {key}: {meaning}.")
+    return str(context.node_config[key])
+
+
+def own_contract(context: Context, *, is_own_training: bool) -> Contract:
+    return Contract.of(setting(context, "plan", "this site's own copy of plan.json"), is_own_training=is_own_training)
+
+
+def _state_folder(context: Context) -> Path:
+    """A slip of the pen, another working folder or a disk that is not mounted must not start a fresh ledger."""
+    folder = checks.path("state", setting(context, "state", "the folder that keeps this site's ledger"))
+    if not (folder.is_absolute() and folder.is_dir()):
+        raise InputError(f"state must be the absolute path of a folder that exists, not {str(folder)!r}.")
+    return folder
+
+
+def open_site(context: Context, contract: Contract, place: int, trainer: Trainer) -> Site:
+    path = context.node_config.get("secret-key")
+    return Site(contract, place, trainer, _state_folder(context), None if path is None else read_secret_key(str(path)))
+
+
+def _request(message: Message) -> Request:
+    if message.metadata.message_type.partition(".")[0] != MessageType.TRAIN:
+        raise RefusalError(Reason.NOT_TRAINING, "An evaluation or a query would be answered outside the protection.")
+    if messages.HEADER not in message.content:
+        raise RefusalError(Reason.NOT_TRAINING, "The server does not use fedpac.flower.PlanStrategy.")
+    try:
+        return messages.to_request(message.content)
+    except InputError as error:
+        raise RefusalError(Reason.REQUEST, str(error)) from None
+
+
+def respond(message: Message, make_site: Callable[[Request], Site]) -> Message:
+    """Flower would send the text of any exception to the server, so none gets past here."""
+    try:
+        request = _request(message)
+        site = make_site(request)
+        reply = Message(messages.from_reply(site.answer(request)), reply_to=message)
+    except FedPACError as error:
+        log.error("FedPAC sent nothing. %s", printable(str(error)))
+        reason = error.reason if isinstance(error, RefusalError) else Reason.SITE
+    except Exception:
+        log.exception("FedPAC sent nothing.")
+        reason = Reason.SITE
+    else:
+        if request.is_delivery:
+            log.info("FedPAC wrote model.safetensors and run.json to %s.", site.folder)
+        else:
+            log.info("FedPAC answered round %d of %d.", request.round, site.contract.rounds)
+        return reply
+    return Message(Error(ErrorCode.MOD_FAILED_PRECONDITION, reason.value), reply_to=message)

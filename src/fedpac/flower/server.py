@@ -1,0 +1,45 @@
+"""The exported app's ServerApp."""
+
+from os import PathLike
+from typing import Any
+
+import torch
+from flwr.app import Context
+from flwr.serverapp import Grid, ServerApp
+
+from fedpac import checks
+from fedpac.deployment.arrays import Arrays, from_parameters
+from fedpac.deployment.trainers import planned_model_file
+from fedpac.flower.messages import to_record
+from fedpac.flower.strategy import PlanStrategy
+from fedpac.randomness import TrialStreams
+from fedpac.seeds import Seed
+
+
+class _ExportedStrategy(PlanStrategy):
+    """For sites that run FedPAC's own client update, on the plan's model."""
+
+    _is_own_training = False
+
+    def __init__(self, plan: str | PathLike[str], config: dict[str, Any]) -> None:
+        super().__init__(plan, out=config["out"], public_key=config.get("public-key"), min_sites=config["min-sites"])
+        self.network = self._contract.network(config.get("model"), config.get("weights"))
+
+    def _model_file(self, weights: Arrays) -> bytes:
+        return planned_model_file(self._contract, self.network, weights)
+
+
+def server_app(plan: str | PathLike[str]) -> ServerApp:
+    """The server for that plan. Its run configuration is the one that `fedpac export` writes."""
+    app = ServerApp()
+
+    @app.main()
+    def main(grid: Grid, context: Context) -> None:
+        config: dict[str, Any] = {key: value for key, value in context.run_config.items() if value != ""}
+        strategy = _ExportedStrategy(plan, {"out": "", "min-sites": None} | config)
+        # The initial weights are public, and those of `fedpac train` with this seed. No noise comes from it.
+        seed = Seed(checks.whole("seed", config.get("seed"), 0, 2**63 - 1)).child("train")
+        initial = strategy.network.initial(TrialStreams(seed, [0], torch.device("cpu")))
+        strategy.start(grid, to_record(from_parameters(initial)), timeout=config.get("timeout", ""))
+
+    return app
