@@ -1,9 +1,12 @@
 """A user's own model, from the checks on it to a plan, a model file and predictions."""
 
 import json
+import pickle
+import sys
 import threading
 from pathlib import Path
 
+import cloudpickle
 import modules
 import numpy as np
 import pytest
@@ -18,6 +21,7 @@ from fedpac.attacks.suite import SUITES
 from fedpac.auditing import duration
 from fedpac.cli import main
 from fedpac.errors import TooLargeError
+from fedpac.models import convolution
 from fedpac.models.choice import build_network, network_for
 from fedpac.models.factors import flattened
 from fedpac.randomness import TrialStreams
@@ -26,6 +30,7 @@ from fedpac.training import client as client_module
 from fedpac.training.client import Hand
 
 SHAPE = (8, 8)
+NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
 def first_weights(network, trials):
@@ -71,6 +76,7 @@ def broken():
         (lambda: nn.Sequential(nn.Linear(64, 10), nn.Softmax(1)), "Remove the last softmax"),
         (lambda: nn.Sequential(nn.Flatten(), nn.LazyLinear(10)), "lazy"),
         (lambda: nn.Linear(64, 10).apply(lambda x: x.bias.data.add_(np.random.default_rng().random())), "another gen"),
+        (lambda: nn.Sequential(nn.Linear(64, 10), nn.Sigmoid(), nn.ReLU(inplace=True)), "inplace operation"),
         (broken, "NaN or infinity in 'weight'"),
         (lambda: 3, "returned a int"),
         (lambda depth: None, "features, classes and shape"),
@@ -252,6 +258,30 @@ def test_a_model_in_a_file_trains_and_predicts_and_its_weights_load_into_it(tmp_
     scope = {}
     exec(MODEL_FILE, scope)
     scope["make"](13, 3).load_state_dict(safetensors.torch.load_file("run/model.safetensors"))
+
+
+def test_a_model_reaches_a_worker_that_cannot_import_its_files(tmp_path):
+    (tmp_path / "neighbour_of_own.py").write_text(MODEL_FILE)
+    (tmp_path / "own.py").write_text("from neighbour_of_own import make")
+    network = build_network(f"{tmp_path / 'own.py'}:make", (13,), 3)
+    sent = cloudpickle.dumps(network)
+    del sys.modules["neighbour_of_own"]
+    assert first_weights(pickle.loads(sent), range(2)).equal(first_weights(network, range(2)))
+
+
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=NEEDS_CUDA)])
+@pytest.mark.parametrize("model", ["cnn", modules.pooled_cnn, modules.Residual, modules.frozen_body])
+def test_another_device_gives_the_cpus_slopes(model, device):
+    """With "meta" as the default, a tensor that would stay behind on the CPU in a GPU run has no data."""
+    network, found = build_network(model, SHAPE, 10), []
+    records, labels = torch.randn(2, 1, 64, 3), torch.randint(10, (2, 1, 3))
+    weights = network.initial(TrialStreams(Seed(0), range(2), torch.device("cpu")))
+    convolution._sources.cache_clear()
+    for default, place in [("meta", "cpu") if device == "meta" else ("cpu", device), ("cpu", "cpu")]:
+        with torch.device(default):
+            done = network.backpropagate(tuple(x.to(place) for x in weights), records.to(place), labels.to(place))
+            found.append(done.pull_back(done.gradients.slope_of_inner(done.gradients.summed()), 0.1).cpu())
+    torch.testing.assert_close(*found, atol=1e-3, rtol=1e-2)
 
 
 def test_a_job_too_large_for_memory_says_so_before_it_trains(monkeypatch):

@@ -17,5 +17,15 @@ class TooLargeError(InputError):
     """The job cannot fit in memory."""
 
 
+class ModelError(InputError):
+    """A user's own model raised an error."""
+
+
 class AttackError(FedPACError):
     """An attack broke down. That is never taken as evidence of privacy."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch reports it as a RuntimeError, in other words on a CPU than on a GPU."""
+    is_torchs = isinstance(error, RuntimeError) and any(x in str(error) for x in ("allocate memory", "out of memory"))
+    return is_torchs or isinstance(error, MemoryError)

@@ -24,7 +24,7 @@ from fedpac.engine.pools import Pool
 from fedpac.engine.store import Store
 from fedpac.engine.threads import Threads
 from fedpac.engine.worker import prepare_memory
-from fedpac.errors import FedPACError, InputError, TooLargeError
+from fedpac.errors import FedPACError, InputError, TooLargeError, is_out_of_memory
 from fedpac.progress import Progress
 
 Job = TypeVar("Job")
@@ -178,7 +178,6 @@ def start_engine(
         try:
             yield Engine(chosen, workers, progress or Progress(), threads, pool, store)
         except (MemoryError, RuntimeError) as error:
-            # On a CPU, torch reports it as a plain RuntimeError.
-            if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(error):
+            if not is_out_of_memory(error):
                 raise
             raise FedPACError(f"The {chosen.type} ran out of memory. {_SMALLER}") from None

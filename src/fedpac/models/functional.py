@@ -19,9 +19,11 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
+from fedpac.errors import ModelError, is_out_of_memory
 from fedpac.models.dense import with_bias_row
 from fedpac.models.factors import Factors, Parameters, summed_like
 from fedpac.models.layout import Layout
+from fedpac.models.source import explained
 from fedpac.models.tracing import RELUS, Call, Form, linear_arguments
 
 Tile: TypeAlias = tuple[slice, slice, slice]
@@ -166,7 +168,12 @@ class Functional:
                 module = idle.pop()
             except IndexError:
                 module = copy.deepcopy(self.module).to(like.device, like.dtype).requires_grad_(False)
-            yield module
+            try:
+                yield module
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise
+                raise ModelError(f"The model failed on the {like.device.type}. {explained(error)}.") from error
             idle.append(module)
 
     def _tiles(self, weights: Parameters, features: Tensor) -> tuple[tuple[int, int, int], list[Tile]]:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import safetensors.torch
 import torch
 from torch import Tensor, nn
@@ -39,6 +40,7 @@ def _from_file(spec: str) -> tuple[str, object]:
     path = checks.path("model", file)
     if not path.is_file():
         raise InputError(f"The model's file {file!r} does not exist.")
+    known = set(sys.modules)
     sys.path.insert(0, folder := str(path.resolve().parent))  # As for a script, so that it finds its neighbours.
     try:
         found = runpy.run_path(str(path), run_name="fedpac_model")
@@ -46,6 +48,9 @@ def _from_file(spec: str) -> tuple[str, object]:
         raise InputError(f"The model's file {file!r} failed to run. {explained(error)}.") from error
     finally:
         sys.path.remove(folder)
+    for new in sys.modules.keys() - known:
+        if Path(folder, f"{new}.py").is_file() or Path(folder, new, "__init__.py").is_file():
+            cloudpickle.register_pickle_by_value(sys.modules[new])  # A worker could not import a neighbour.
     if name not in found:
         own = [key for key, each in found.items() if getattr(each, "__module__", None) == "fedpac_model"]
         raise checks.unknown(f"name in {file!r}:", name, own or ["a function that you add"])

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from fedpac.errors import InputError
+from fedpac.errors import InputError, ModelError
 from fedpac.models.factors import Parameters, flattened
 from fedpac.models.functional import Functional
 from fedpac.models.layout import Layout
@@ -23,9 +23,12 @@ def _reproduces(
 ) -> bool:
     """Whether it gives the gradient that plain autograd does, and that gradient's slope can be had."""
     labels = torch.arange(len(rows), device="cpu") % trace.logits.shape[1]
-    with torch.enable_grad():
-        loss = nn.functional.cross_entropy(module(trace.form.given(rows)), labels, reduction="sum")
-        found = torch.autograd.grad(loss, list(trace.trained.values()), allow_unused=True, materialize_grads=True)
+    try:
+        with torch.enable_grad():
+            loss = nn.functional.cross_entropy(module(trace.form.given(rows)), labels, reduction="sum")
+            found = torch.autograd.grad(loss, list(trace.trained.values()), materialize_grads=True)
+    except RuntimeError as error:
+        raise ModelError(f"The model cannot be trained. {explained(error)}.") from error
     with torch.no_grad():
         theirs = flattened(layout.pack(dict(zip(trace.trained, found, strict=True))))
         done = arithmetic.backpropagate(layout.pack(trace.trained), rows.T[None, None], labels[None, None])
@@ -48,10 +51,10 @@ def fastest_arithmetic(
                 "Its gradient, taken record by record, is not its gradient on a batch, or cannot be differentiated. "
                 "Its forward must treat every record alike, whatever the batch's size."
             )
-    except Exception as error:
+    except ModelError as error:
         verdict.problems.append(
-            f"torch.func cannot batch it or differentiate it twice. {explained(error)}. Its forward may not branch on "
-            "a tensor's values, or use nn.LSTM, nn.GRU or integer inputs."
+            f"torch.func cannot batch it or differentiate it twice. {explained(error.__cause__ or error)}. "
+            "Its forward may not branch on a tensor's values, or use nn.LSTM, nn.GRU or integer inputs."
         )
     return general, layout
 
