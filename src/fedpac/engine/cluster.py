@@ -77,7 +77,7 @@ class Cluster(Pool):
         try:
             answer, worker = self._ask(task, enclosed, None)
             while isinstance(answer, Missing):
-                enclosed += answer.names
+                enclosed = [*enclosed, *answer.names]
                 answer, worker = self._ask(task, enclosed, worker)
         except ImportError as error:
             raise FedPACError(f"A worker of the cluster lacks FedPAC: {error}. Install it on every worker.") from None

@@ -18,6 +18,8 @@ from pydantic import BaseModel
 
 from fedpac.data.split import Records
 from fedpac.models.network import Network
+from fedpac.randomness import TrialStreams
+from fedpac.seeds import Seed
 
 
 def _code_digest() -> str:
@@ -69,6 +71,22 @@ def require_portable(work: object) -> None:
         )
 
 
+def _conduct(network: Network) -> tuple[object, ...]:
+    """A user's model's first weights, outputs and gradients on made-up records, to the last bit. Its fingerprint
+    must be the same on every machine, so it passes over a small edit, such as another slope or initialiser."""
+    streams = TrialStreams(Seed(0), [0], torch.device("cpu"))
+    with torch.inference_mode():
+        first = network.initial(streams)
+        weights = tuple(layer + 0.01 * streams.normal_like(layer) for layer in first)  # A zero hides what it scales.
+        features = streams.normal(1, network.features, 8) * torch.logspace(-1, 1, 8, device="cpu")
+        labels = torch.arange(8, device="cpu").view(1, 1, 8) % 2
+        return (
+            first,
+            network.logits(weights, features),
+            network.backpropagate(weights, features, labels).gradients.summed(),
+        )
+
+
 class Names:
     """Remembers the names of what is shared, for as long as that lives."""
 
@@ -109,7 +127,7 @@ class Names:
         if isinstance(value, FunctionType) and is_ours(value):
             return _joined(f"{value.__module__}.{value.__qualname__}", ())
         if isinstance(value, Network) and value.fingerprint:
-            return _joined(kind, map(self.of, (value.spec, value.fingerprint, value.features)))
+            return _joined(kind, map(self.of, (value.spec, value.fingerprint, _conduct(value))))
         if isinstance(value, BaseModel) and is_ours(type(value)):
             return _joined(kind, [self.of(value.model_dump_json())])
         if is_dataclass(value) and is_ours(type(value)):

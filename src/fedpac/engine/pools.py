@@ -1,5 +1,6 @@
 """Other processes that take chunks: FedPAC's own on this machine, or those of a user's executor."""
 
+import inspect
 import os
 import pickle
 import queue
@@ -11,6 +12,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future, wait
 from contextlib import suppress
+from importlib.machinery import ModuleSpec
+from pathlib import Path
 from typing import TypeVar
 
 from fedpac.engine.naming import SOFTWARE
@@ -58,6 +61,16 @@ class Pool(ABC):
         return future.result()
 
 
+def _module_folders() -> list[str]:
+    """Where this process finds modules, and where it once found any, as it does those beside a model's file."""
+    folders = [os.fspath(each) or os.curdir for each in sys.path]
+    for name, module in sys.modules.copy().items():
+        spec = inspect.getattr_static(module, "__spec__", None)  # Any other look-up would load a lazy module.
+        if isinstance(spec, ModuleSpec) and spec.name == name and "." not in name and spec.has_location and spec.origin:
+            folders.append(str(Path(spec.origin).absolute().parents[spec.submodule_search_locations is not None]))
+    return list(dict.fromkeys(folders))
+
+
 class Processes(Pool):
     """A process that dies is replaced, and its chunk alone is run again."""
 
@@ -78,7 +91,7 @@ class Processes(Pool):
 
     def _start(self) -> subprocess.Popen[bytes]:
         settings = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
-        settings["PYTHONPATH"] = os.pathsep.join(os.fspath(each) or os.curdir for each in sys.path)
+        settings["PYTHONPATH"] = os.pathsep.join(_module_folders())
         with self._lock:
             if self.stopped.is_set():
                 raise CancelledError
@@ -158,9 +171,9 @@ class Borrowed(Pool):
         """An executor cannot address a worker. So parcels are enclosed only once the same worker has asked twice,
         which shows that no worker that has them is free."""
         asked: set[str] = set()
-        enclosed: set[str] = set()
+        enclosed: frozenset[str] = frozenset()
         while isinstance(answer := self._ask(task, enclosed), Missing):
             if answer.worker in asked or len(asked) >= self.size:
-                enclosed.update(answer.names)
+                enclosed = enclosed.union(answer.names)
             asked.add(answer.worker)
         return answer
