@@ -17,6 +17,8 @@ bench: $(READY)
 	$(BIN)/python benchmarks/engine_speed.py
 	$(BIN)/python benchmarks/encryption_speed.py
 	$(BIN)/python benchmarks/reading_speed.py
+	$(BIN)/python benchmarks/simulation_speed.py
+	$(BIN)/python benchmarks/worker_speed.py
 
 $(READY): pyproject.toml requirements-dev.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "FedPAC needs Python 3.11 or later: make PYTHON=python3.12")'

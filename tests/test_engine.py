@@ -10,6 +10,8 @@ from fedpac import engine as engines
 from fedpac.attacks.descent import Descent
 from fedpac.attacks.suite import SUITES
 from fedpac.auditing.bench import Bench
+from fedpac.models.buffers import recycled
+from fedpac.models.factors import times
 
 
 @pytest.mark.parametrize("floats", [1, 10**6, 10**8])
@@ -102,3 +104,16 @@ def test_data_too_wide_for_the_prior_is_refused_before_it_is_fitted():
     wide = np.random.default_rng(0).random((40, 200_000), dtype=np.float32), np.arange(40) % 2
     with pytest.raises(fedpac.InputError, match="GB"):
         fedpac.audit((wide[0].reshape(40, 400, 500), wide[1]), samples=2, protection="none", **SMALL)
+
+
+def test_a_large_results_memory_is_used_again_only_once_nothing_views_it():
+    like = torch.empty(0)
+    with torch.inference_mode():
+        row = recycled(like, 9, 2**20)[3]
+        address = row.untyped_storage().data_ptr()
+        other = recycled(like, 9, 2**20)
+        assert other.data_ptr() != address
+        del row
+        assert recycled(like, 8, 2**20).data_ptr() == address
+        left, right = torch.ones(1, 9, 1024, 2), torch.ones(1, 9, 2, 1024)
+        assert times(left, right).equal(left @ right)

@@ -13,6 +13,8 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
+from fedpac.models.buffers import recycled
+
 Parameters: TypeAlias = tuple[Tensor, ...]
 """Weights, or anything of their shape: per layer [trial, view, out, in + 1], with the bias last.
 
@@ -70,7 +72,8 @@ def times(left: Tensor, right: Tensor) -> Tensor:
     if right.shape[2] == 1:  # A written-out gradient, whose records lie apart in memory.
         return (right.permute(0, 3, 1, 2) * left[:, None, :, :, 0]).permute(0, 2, 3, 1)
     if right.shape[1] > 1:
-        return left @ right
+        shape = (max(len(left), len(right)), right.shape[1], left.shape[2], right.shape[3])
+        return torch.matmul(left, right, out=recycled(left, *shape))
     return torch.unflatten(_product(left.flatten(1, 2), right[:, 0]), 1, left.shape[1:3])
 
 
