@@ -86,8 +86,8 @@ def _leakage(contract: Contract, departure: str | None) -> Claim:
         unread = " The server still saw only ciphertext." if contract.fixed_point else ""
         return Claim(holds=False, reason=departure + unread)
     reason = (
-        f"It is {plan.caps.max_leakage:g}, for records like the plan's and on the plan's assumptions. The uploads were "
-        "the planned ones, or the first of them."
+        f"It is {plan.caps.max_leakage:g}, for records like the plan's and on the plan's assumptions. Only a site's "
+        "own audit confirms it for that site's records. The uploads were the planned ones, or the first of them."
     )
     if contract.fixed_point:
         reason += " The server saw only ciphertext, and no sum was released without every site's upload."

@@ -1,6 +1,7 @@
 """A site's record of every upload that it has made. It is on disk before the upload leaves, and only grows."""
 
 import hashlib
+import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -41,7 +42,7 @@ class Ledger(Section):
         return self.uploads[-1].round if self.uploads else 0
 
     def sealed(self) -> "Ledger":
-        content = self.model_dump_json(exclude={"sha256"}, exclude_defaults=True)
+        content = json.dumps(self.model_dump(mode="json", exclude={"sha256"}, exclude_defaults=True), sort_keys=True)
         return self.model_copy(update={"sha256": hashlib.sha256(content.encode()).hexdigest()})
 
 

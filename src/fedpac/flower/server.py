@@ -10,6 +10,7 @@ from flwr.serverapp import Grid, ServerApp
 from fedpac import checks
 from fedpac.deployment.arrays import Arrays, from_parameters
 from fedpac.deployment.trainers import planned_model_file
+from fedpac.errors import FedPACError
 from fedpac.flower.messages import to_record
 from fedpac.flower.strategy import PlanStrategy
 from fedpac.randomness import TrialStreams
@@ -22,11 +23,20 @@ class _ExportedStrategy(PlanStrategy):
     _is_own_training = False
 
     def __init__(self, plan: str | PathLike[str], config: dict[str, Any]) -> None:
-        super().__init__(plan, out=config["out"], public_key=config.get("public-key"), min_sites=config["min-sites"])
+        out, key, min_sites = config.get("out", ""), config.get("public-key"), config.get("min-sites")
+        super().__init__(plan, out=out, public_key=key, min_sites=min_sites)
         self.network = self._contract.network(config.get("model"), config.get("weights"))
 
     def _model_file(self, weights: Arrays) -> bytes:
         return planned_model_file(self._contract, self.network, weights)
+
+
+def _serve(plan: str | PathLike[str], grid: Grid, config: dict[str, Any]) -> None:
+    strategy = _ExportedStrategy(plan, config)
+    # The initial weights are public, and those of `fedpac train` with this seed. No noise comes from it.
+    seed = Seed(checks.whole("seed", config.get("seed"), 0, 2**63 - 1)).child("train")
+    initial = strategy.network.initial(TrialStreams(seed, [0], torch.device("cpu")))
+    strategy.start(grid, to_record(from_parameters(initial)), timeout=config.get("timeout", ""))
 
 
 def server_app(plan: str | PathLike[str]) -> ServerApp:
@@ -35,11 +45,9 @@ def server_app(plan: str | PathLike[str]) -> ServerApp:
 
     @app.main()
     def main(grid: Grid, context: Context) -> None:
-        config: dict[str, Any] = {key: value for key, value in context.run_config.items() if value != ""}
-        strategy = _ExportedStrategy(plan, {"out": "", "min-sites": None} | config)
-        # The initial weights are public, and those of `fedpac train` with this seed. No noise comes from it.
-        seed = Seed(checks.whole("seed", config.get("seed"), 0, 2**63 - 1)).child("train")
-        initial = strategy.network.initial(TrialStreams(seed, [0], torch.device("cpu")))
-        strategy.start(grid, to_record(from_parameters(initial)), timeout=config.get("timeout", ""))
+        try:
+            _serve(plan, grid, {key: value for key, value in context.run_config.items() if value != ""})
+        except FedPACError as error:  # Only an exception marks a run as failed, and Flower prints all its frames.
+            raise error.with_traceback(None) from None
 
     return app
