@@ -283,7 +283,8 @@ def test_a_site_trains_on_the_records_that_it_audited(tmp_path, caplog):
         ({"state": "state"}, "absolute path"),
         ({"state": "/no/such/folder"}, "folder that exists"),
         ({"audti": "x"}, "Did you mean 'audit'"),
-        ({"site-name": 3}, "no site '3'"),
+        ({"site-name": 1}, "one of 'site0', 'site1'"),
+        ({"site-number": 3}, "from 1 to 2"),
         ({"plan": None}, "lacks plan"),
         ({"data": "absent.csv"}, "absent.csv"),
     ],
@@ -458,10 +459,10 @@ def test_epsilon_outlasts_a_site_that_drops_out_and_comes_back(tmp_path):
 
 def test_two_nodes_that_claim_one_site_are_both_left_out(tmp_path):
     grid = federation(tmp_path, plan := plan_for(counts=(12, 12)))
-    grid.configs[1]["site-name"] = 1
+    grid.configs[1]["site-number"] = 1
     with pytest.raises(FedPACError, match="Several nodes"):
         grid.serve(plan, tmp_path / "run")
-    grid.configs[1]["site-name"] = 2
+    grid.configs[1]["site-number"] = 2
     assert claims(grid.serve(plan, tmp_path / "run")) == ALL
 
 

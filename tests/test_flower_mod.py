@@ -32,7 +32,7 @@ def make_app(mods=(plan_mod,), spoil=lambda content: None):
 
     @app.train()
     def train(message, context):
-        site = int(context.node_config["site-name"]) - 1
+        site = int(context.node_config["site-name"][-1])
         x, y = blobs(COUNTS[site], (0, 1), seed=site)
         model = make_model()
         # By order and not by name, as many apps do.
@@ -59,7 +59,7 @@ class Grid(LocalGrid):
 
 
 def grid_for(folder, plan, app=make_app, **more):
-    return Grid([site_config(folder, plan, number, site_name=number + 1, **more) for number in range(2)], app)
+    return Grid([site_config(folder, plan, number, site_name=f"site{number}", **more) for number in range(2)], app)
 
 
 def start(strategy, grid, **more):

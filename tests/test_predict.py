@@ -71,6 +71,12 @@ def test_every_row_is_predicted_whether_or_not_it_has_a_label(trained, table, tm
     assert fedpac.predict(trained, table.drop(columns="outcome")[7:8]).predicted == whole.predicted[7:8]
 
 
+def test_a_row_without_any_value_is_pointed_out(trained, table):
+    assert not fedpac.predict(trained, table).notices
+    emptied = table.where(table.a != table.a[3]).assign(outcome=table.outcome)
+    assert "1 row without any value" in str(fedpac.predict(trained, emptied))
+
+
 def test_the_command_writes_text_that_no_spreadsheet_runs(trained, table, tmp_path, capsys):
     table.to_csv(tmp_path / "@new.csv", index=False)
     assert main(["predict", str(trained), str(tmp_path / "@new.csv"), "--out", str(tmp_path), "--json"]) == 0

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from os import PathLike
 
-from fedpac.data.dataset import canonical
 from fedpac.encryption.fixed_point import FixedPoint
 from fedpac.errors import InputError
 from fedpac.models.choice import network_for
@@ -78,19 +77,6 @@ class Contract:
         """The parts in which another recipe differs, in words. Empty where it is the same."""
         ours = self.recipe
         return ", ".join(name for name in {**ours, **recipe} if ours.get(name) != recipe.get(name))
-
-    def place(self, *names: str) -> int:
-        """The site that has one of these names, or else the first of them as its number from 1."""
-        wanted = set(map(canonical, names))
-        for known in (self.names, tuple(str(number + 1) for number in range(len(self.names)))):
-            for index, name in enumerate(known):
-                if canonical(name) in wanted:
-                    return index
-            wanted = set(names[:1])
-        raise InputError(
-            f"The plan has no site {names[0]!r}. Set site-name to one of {', '.join(map(repr, self.names))}, "
-            "or to its number from 1."
-        )
 
     def schedule(self, site: int) -> Schedule:
         training, count = self.plan.training, self.counts[site]

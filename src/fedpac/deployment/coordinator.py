@@ -107,7 +107,7 @@ class Coordinator:
             if isinstance(answer, str) or not 0 <= answer.site < len(names):
                 faults[f"node {node}"] = answer if isinstance(answer, str) else "It is no site of the plan."
             elif claimed[answer.site] > 1:
-                faults[f"site {names[answer.site]!r}"] = "Several nodes say that they are this site. Check site-name."
+                faults[f"site {names[answer.site]!r}"] = "Several nodes say that they are this site."
             elif fault := self._fault_in(answer, request):
                 faults[f"site {names[answer.site]!r}"] = fault
             else:

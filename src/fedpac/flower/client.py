@@ -13,11 +13,11 @@ from fedpac.deployment.protocol import Request
 from fedpac.deployment.records import require_audited, training_records
 from fedpac.deployment.site import Site
 from fedpac.deployment.trainers import PlannedTrainer
-from fedpac.flower.node import log, open_site, own_contract, respond, setting
+from fedpac.flower.node import log, open_site, own_contract, own_place, respond, setting
 from fedpac.terminal_text import printable
 
 _READING = {name.replace("_", "-"): name for name in ReadingOptions.__annotations__}
-_KEYS = ("plan", "data", "state", "site-name", "audit", "secret-key", "model", "weights", *_READING)
+_KEYS = ("plan", "data", "state", "site-name", "site-number", "audit", "secret-key", "model", "weights", *_READING)
 
 
 def _site(context: Context, request: Request) -> Site:
@@ -27,8 +27,7 @@ def _site(context: Context, request: Request) -> Site:
     contract = own_contract(context, is_own_training=False)
     reading = cast(ReadingOptions, {name: given[key] for key, name in _READING.items() if key in given})
     data = read_datasets(Sources(setting(context, "data", "this site's records"), reading), contract.plan)[0]
-    names = [str(given["site-name"])] if "site-name" in given else [data.name, PurePath(data.name).stem]
-    place = contract.place(*names, *(() if "site-name" in given else data.site_names))
+    place = own_place(context, contract, data.name, PurePath(data.name).stem, *data.site_names)
     records = training_records(contract, place, data)
     notices = [*data.notices, *contract.plan.encoding.notices(data)]
     if "audit" not in given:

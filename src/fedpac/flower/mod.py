@@ -9,7 +9,7 @@ from fedpac.deployment.site import Site
 from fedpac.deployment.trainers import OwnTrainer
 from fedpac.errors import InputError
 from fedpac.flower import messages
-from fedpac.flower.node import open_site, own_contract, respond, setting
+from fedpac.flower.node import open_site, own_contract, own_place, respond
 
 _COUNT = "num-examples"  # The metric by which Flower's strategies weigh a reply.
 
@@ -29,13 +29,13 @@ def plan_mod(message: Message, context: Context, call_next: ClientAppCallable) -
     """Protect an app's finished update as the site's plan says, count it in the ledger, and let nothing else out.
 
     List it first, in `ClientApp(mods=[plan_mod])`, and use `PlanStrategy` on the server. `--node-config` gives `plan`,
-    `state`, `site-name` and, under encryption, `secret-key`. The app's metrics are dropped, and evaluations and queries
-    are refused. So is a plan that clips each record, which cannot be done to a finished update.
+    `state`, `site-name` or `site-number`, and under encryption `secret-key`. The app's metrics are dropped. Evaluations
+    and queries are refused, and so is a plan that clips each record, which cannot be done to a finished update.
     """
 
     def make_site(request: Request) -> Site:
         contract = own_contract(context, is_own_training=True)
-        place = contract.place(setting(context, "site-name", "this site's name in the plan, or its number from 1"))
+        place = own_place(context, contract)
         count = contract.counts[place]
 
         def train(weights: Arrays) -> Arrays:

@@ -11,6 +11,7 @@ from flwr.app import Context, Error, Message, MessageType
 from flwr.common.constant import ErrorCode
 
 from fedpac import checks
+from fedpac.data.dataset import canonical
 from fedpac.deployment.contract import Contract
 from fedpac.deployment.protocol import Reason, RefusalError, Request
 from fedpac.deployment.site import Site
@@ -31,6 +32,20 @@ def setting(context: Context, key: str, meaning: str) -> str:
 
 def own_contract(context: Context, *, is_own_training: bool) -> Contract:
     return Contract.of(setting(context, "plan", "this site's own copy of plan.json"), is_own_training=is_own_training)
+
+
+def own_place(context: Context, contract: Contract, *data_names: str) -> int:
+    """Which of the plan's sites this is. A number has a key of its own, since sites may be named by numbers."""
+    given = context.node_config
+    if "site-number" in given and "site-name" in given:
+        raise InputError("--node-config has both site-number and site-name. Keep one.")
+    if "site-number" in given:
+        return checks.whole("site-number", given["site-number"], 1, len(contract.names)) - 1
+    wanted = set(map(canonical, [str(given["site-name"])] if "site-name" in given else data_names))
+    if len(places := [place for place, name in enumerate(contract.names) if canonical(name) in wanted]) != 1:
+        known = ", ".join(map(repr, contract.names))
+        raise InputError(f"Say which site this is: set site-name to one of {known}, or site-number to its place there.")
+    return places[0]
 
 
 def _state_folder(context: Context) -> Path:

@@ -88,5 +88,8 @@ def read_cases(data: Any, options: Options, layout: Layout) -> Cases:
         replace(layout, roles=Roles(dropped=_other_columns(layout.roles, label))),
         log,
     )
+    if blank := int(np.isnan(dataset.features).all(1).sum()):
+        notice = f"The prediction says nothing for {counted(blank, 'row')} without any value that the model uses."
+        dataset = replace(dataset, notices=(*dataset.notices, notice))
     sources = tuple(each for table in tables for each in table.files or (table.name,) * len(table))
     return Cases(dataset, labels, sources, np.concatenate([table.lines for table in tables]))
