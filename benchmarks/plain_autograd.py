@@ -55,7 +55,7 @@ def attack(descent: Descent, view: View, uploads: Layers, trial: int, rounds_at_
     """The server's attack on one trial, as [record, feature]."""
     weights, observed = tuple(layer[trial] for layer in view.weights), [layer[trial] for layer in uploads]
     labels, prior = view.labels[trial, 0], view.prior
-    centres, precisions = prior.medians[labels], prior.precisions[labels]
+    centres, precisions = prior.medians[labels], prior.gaussians.precisions[labels]
     records = view.start[trial, 0].T.clone().requires_grad_()
     optimiser = torch.optim.Adam([records], betas=(MOMENTUM, SECOND_MOMENTUM), eps=1e-12)
     every_round = vmap(

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from fedpac.api.inspect import Inspection, inspect
     from fedpac.api.plan import plan
     from fedpac.api.predict import Predictions, predict
+    from fedpac.api.reconstruct import reconstruct, recover_labels
     from fedpac.api.train import train
     from fedpac.data.dataset import Dataset
     from fedpac.data.loading import load
@@ -37,6 +38,8 @@ __all__ = [
     "load",
     "plan",
     "predict",
+    "reconstruct",
+    "recover_labels",
     "stats",
     "theory",
     "train",
@@ -49,6 +52,8 @@ _HOMES = {
     "plan": "api.plan",
     "train": "api.train",
     "predict": "api.predict",
+    "reconstruct": "api.reconstruct",
+    "recover_labels": "api.reconstruct",
     "Predictions": "api.predict",
     "inspect": "api.inspect",
     "Inspection": "api.inspect",

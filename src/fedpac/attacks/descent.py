@@ -1,24 +1,26 @@
 """The one optimisation loop behind every attack that follows a slope."""
 
 import math
-from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from fedpac.attacks.objectives import Slope, Whitened
+from fedpac.attacks.objectives import Balanced, Slope, Whitened
 from fedpac.attacks.view import View
 
 MOMENTUM = 0.8
 SECOND_MOMENTUM = 0.95
+_AVERAGED_RATE = 0.4  # Of the first rate: what it falls to.
+_DIMENSIONS = 30  # About how many directions hold most of a class's variance.
 
 
 @dataclass(frozen=True)
 class Descent:
-    objective: Slope | Whitened
+    objective: Slope | Whitened | Balanced
     steps: int
     rate: float = 0.5  # The first step's size, in units of the prior's spread.
     doubt: tuple[float, float] = (0.3, 0.01)  # Annealed from the first to the second.
@@ -27,11 +29,17 @@ class Descent:
     optimiser: Literal["adam", "adagrad"] = "adam"
     start: Callable[[View], Tensor] | None = None
     likeness: float = 0.0  # The correlation that the prior assumes between one person's rows.
+    smoothness: float = 0.0  # The weight of an image's total variation.
+    averaged: float = 0.0  # The last share of the steps, whose mean is the answer. The rate then stays high.
+    # Take each slope at a draw around the records, this share of the posterior's width away. That turns the mode into
+    # the mean of the Gaussian that is nearest to the posterior.
+    scatter: float = 0.0
 
     def schedule(self, step: int) -> tuple[float, float]:
         """The step's size and its doubt."""
         done = step / max(self.steps - 1, 1)
         decay = 0.51 + 0.49 * math.cos(math.pi * done) if self.optimiser == "adam" else 1.0
+        decay += _AVERAGED_RATE * (1 - decay) if self.averaged else 0.0
         return self.rate * decay, self.doubt[0] * (self.doubt[1] / self.doubt[0]) ** done
 
     def _decorrelated(self, view: View, offsets: Tensor) -> Tensor:
@@ -46,22 +54,34 @@ class Descent:
 
     def __call__(self, view: View) -> Tensor:
         """Rebuild the records, as [trial, 1, feature, record]."""
-        return deque(self.iterates(view), maxlen=1)[0]
+        count = max(round(self.averaged * self.steps), 1)
+        mean = torch.zeros_like(view.start)
+        for records in islice(self.iterates(view), self.steps - count, None):
+            mean.add_(records, alpha=1 / count)
+        return view.prior.confine(mean) if count > 1 else mean
+
+    def _draw(self, view: View, records: Tensor, step: int) -> Tensor:
+        """Each pair of steps lies either side of the records. The width falls as the evidence grows."""
+        evidence = (view.signal * view.precision(1e-4)).sum(1, keepdim=True)
+        width = (1 + evidence / _DIMENSIONS).rsqrt_().mul_(self.scatter * (-1) ** step)
+        return records.addcmul(view.prior.offsets_for(view.labels, step // 2), width)
 
     def iterates(self, view: View) -> Iterator[Tensor]:
         """The records after each step. The next step overwrites them."""
-        objective = self.objective.prepare(view) if isinstance(self.objective, Whitened) else self.objective
+        objective = self.objective.prepare(view) if isinstance(self.objective, Whitened | Balanced) else self.objective
         records = self.start(view) if self.start else view.start.clone()
         centres = view.prior.medians_for(view.labels)
         first, second = torch.zeros_like(records), torch.zeros_like(records)
         for step in range(self.steps):
             rate, doubt = self.schedule(step)
-            near, update = view.following(records)
+            near, update = view.following(self._draw(view, records, step) if self.scatter else records)
             slope = update.pull_back(objective(near, update.shares, doubt), self.softness)
             if self.prior_weight:
                 slope.add_(
                     view.prior.slope(self._decorrelated(view, records - centres), view.labels), alpha=self.prior_weight
                 )
+            if self.smoothness:
+                slope.add_(view.prior.roughness_slope(records), alpha=self.smoothness)
             if self.optimiser == "adam":
                 first.lerp_(slope, 1 - MOMENTUM)
                 second.lerp_(slope.square_(), 1 - SECOND_MOMENTUM)

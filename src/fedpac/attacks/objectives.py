@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fedpac.attacks.observation import Uploads
-from fedpac.attacks.view import View
+from fedpac.attacks.view import SIGNAL_RECORDS, View
 from fedpac.models.factors import Factors, over_steps
 
 Slope: TypeAlias = Callable[[View, Factors, float], Factors]
@@ -26,6 +26,11 @@ def _weighted(view: View, shares: Factors, weight: Tensor) -> Factors:
 def likelihood(view: View, shares: Factors, doubt: float) -> Factors:
     """The protection's own negative log-likelihood: Σ_rounds ‖Ĝ − O‖² / 2σ²."""
     return _weighted(view, shares, view.precision(doubt))
+
+
+def entry_likelihood(view: View, shares: Factors, doubt: float) -> Factors:
+    """The same, with the doubt in units of a record's typical entry, which means the same in a model of any size."""
+    return _weighted(view, shares, view.entry_precision(doubt))
 
 
 def early_likelihood(view: View, shares: Factors, doubt: float) -> Factors:
@@ -105,6 +110,32 @@ class Whitened:
             return shares.slope_of_inner(
                 ((weighted @ input_axes.mT).view_as(first), *(residual * precision for residual in later))
             )
+
+        return slope
+
+
+@dataclass(frozen=True)
+class Balanced:
+    """`entry_likelihood`, with each layer's doubt moved halfway to units of its own typical entry.
+
+    The layers of a deep network differ by powers of ten in that, so one doubt for all hears only the loudest.
+    """
+
+    def prepare(self, view: View) -> Slope:
+        typical = view.replay_shared(*(each[..., :SIGNAL_RECORDS] for each in view.prior.population))
+        # Over the rounds, as the slope of an input that they share is their sum.
+        norms = torch.cat([(error * given).mean((1, 3), keepdim=True) for error, given in typical.layer_norms], 2)
+        sizes = norms.new_tensor([error.shape[2] * given.shape[2] for error, given in typical.layers])[:, None]
+        loudness = (norms / sizes * (sizes.sum() / norms.sum(2, keepdim=True).clamp_min(1e-30))).clamp_min(1e-8).sqrt()
+
+        def slope(view: View, shares: Factors, doubt: float) -> Factors:
+            precision = view.entry_precision(doubt)
+            noisy = (view.noise_variance * precision).mean(1, keepdim=True)
+            found = _weighted(view, shares, precision)
+            for weight, layer in zip((1 / (noisy + (1 - noisy) * loudness)).split(1, 2), found.layers, strict=True):
+                for factor in layer:
+                    factor.mul_(weight)
+            return found
 
         return slope
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -10,15 +11,16 @@ from torch import Tensor
 
 from fedpac.attacks.categories import Categories, Group
 from fedpac.attacks.cells import Cells
+from fedpac.attacks.gaussians import FullGaussians, LowRankGaussians, fit_gaussians
 from fedpac.attacks.levels import Levels
+from fedpac.attacks.pixels import Pixels
 from fedpac.data.split import Records
-from fedpac.seeds import Seed
 
-_POOLED_SHARE = 0.15  # Of each class's covariance, taken from the other classes.
-_RIDGE = 0.01  # Of the mean variance, added in every direction.
 _MOST_RECORDS = 512  # Per class as candidates, and overall as a sample of the population.
 _SMOOTHED_RECORDS = 128
 _BANDWIDTH = 0.5
+_OFFSETS = 64
+_RECORDS_PER_PIXEL = 2  # With fewer auxiliary images, they say less of a new one than its smoothness does.
 _DENSE_SHARE = 0.4  # Of a class's variance, left within its cells.
 
 
@@ -45,38 +47,36 @@ def class_spans(labels: Tensor) -> Iterator[tuple[int, slice, Tensor]]:
 
 @dataclass(frozen=True, eq=False)
 class Prior:
-    records: tuple[Tensor, ...]  # per class [record, feature]
-    cells: tuple[Cells, ...]  # per class
-    smoothed: tuple[Cells, ...]  # per class, draws from a kernel density around those records
+    known: tuple[Tensor, ...]  # per class [record, feature], on the CPU
+    records: tuple[Tensor, ...]  # per class, the first of those
     medians: Tensor  # [class, feature]
-    precisions: Tensor  # [class, feature, feature]
+    gaussians: FullGaussians | LowRankGaussians
     spread: float  # The root mean variance of a feature within a class.
     box: Tensor | None  # [2, feature]: the least and the greatest value that a feature can have.
     levels: Levels | None  # None where no column is discrete.
     categories: Categories | None  # None where no column is one-hot.
     population: tuple[Tensor, Tensor]  # Features [1, 1, feature, record] and labels [1, 1, record].
+    pixels: Pixels | None = None  # None for a table.
 
     @classmethod
     def fit(
-        cls, auxiliary: Records, limits: NDArray[np.float32] | None, one_hot: Sequence[Group], device: torch.device
+        cls,
+        auxiliary: Records,
+        limits: NDArray[np.float32] | None,
+        one_hot: Sequence[Group],
+        device: torch.device,
+        pixels: Pixels | None = None,
     ) -> "Prior":
         features, labels = torch.from_numpy(auxiliary.features), torch.from_numpy(auxiliary.labels)
         box = None if limits is None else torch.from_numpy(limits)
         groups = [features[labels == label].double() for label in range(int(labels.max()) + 1)]
-        centred = [group - group.mean(0) for group in groups]
-        own = torch.stack([each.T @ each / max(len(each) - 1, 1) for each in centred])
-        variance = float(own.mean(0).diagonal().mean()) or 1.0
-        covariances = own.lerp(own.mean(0), _POOLED_SHARE)
-        covariances.diagonal(dim1=1, dim2=2).add_(_RIDGE * variance)
-        roots = torch.linalg.cholesky(covariances)
-        smoothed = [_smooth(group, root, box) for group, root in zip(groups, roots, strict=True)]
+        gaussians, variance = fit_gaussians(groups, device)
         medians = torch.cat([geometric_medians(each, each.new_ones(1, len(each)), 50) for each in groups])
         return cls(
+            known=tuple(group.float() for group in groups),
             records=tuple(group[:_MOST_RECORDS].to(device, torch.float32) for group in groups),
-            cells=tuple(Cells.fit(group, device) for group in groups),
-            smoothed=tuple(Cells.fit(draws, device) for draws in smoothed),
             medians=medians.to(device, torch.float32),
-            precisions=torch.cholesky_inverse(roots).to(device, torch.float32).contiguous(),
+            gaussians=gaussians,
             spread=variance**0.5,
             box=None if box is None else box.to(device),
             levels=Levels.fit(auxiliary, one_hot, device),
@@ -85,7 +85,31 @@ class Prior:
                 features[:_MOST_RECORDS].T[None, None].to(device),
                 labels[:_MOST_RECORDS][None, None].to(device),
             ),
+            pixels=pixels,
         )
+
+    @cached_property
+    def cells(self) -> tuple[Cells, ...]:
+        """Per class."""
+        return tuple(Cells.fit(group, self.medians.device) for group in self.known)
+
+    @cached_property
+    def smoothed(self) -> tuple[Cells, ...]:
+        """Per class, draws from a kernel density around its records."""
+        box = None if self.box is None else self.box.cpu()
+        return tuple(
+            Cells.fit(_smooth(group.double(), self.gaussians.draws(label, _SMOOTHED_RECORDS), box), self.medians.device)
+            for label, group in enumerate(self.known)
+        )
+
+    @cached_property
+    def _offsets(self) -> Tensor:
+        """Of some records from their class's median, as [class, record, feature]."""
+        return torch.stack([each[np.arange(_OFFSETS) % len(each)] for each in self.records]) - self.medians[:, None]
+
+    @property
+    def has_few_images(self) -> bool:
+        return self.pixels is not None and sum(map(len, self.known)) < _RECORDS_PER_PIXEL * self.medians.shape[1]
 
     @property
     def is_large(self) -> bool:
@@ -101,11 +125,24 @@ class Prior:
         """Each record's class median, as [trial, 1, feature, record]."""
         return self.medians[labels].mT.contiguous()
 
+    def offsets_for(self, labels: Tensor, draw: int) -> Tensor:
+        """For each record, how far some auxiliary record of its class lies from the median. Each `draw` takes another,
+        and so does each record of a class."""
+        earlier = torch.arange(labels.shape[2], device=labels.device) - torch.searchsorted(labels, labels)
+        return self._offsets[labels, (draw + 7 * earlier) % _OFFSETS].mT
+
     def slope(self, offsets: Tensor, labels: Tensor) -> Tensor:
         """The slope of the negative log prior, for records that lie `offsets` away from its centres."""
-        rows = offsets.mT @ self.precisions.flatten(0, 1).T  # [trial, 1, record, class × feature]
-        own = labels[..., None, None].expand(-1, -1, -1, 1, offsets.shape[2])
-        return rows.view(*labels.shape, *self.precisions.shape[:2]).gather(3, own).squeeze(3).mT
+        return self.gaussians.slope(offsets, labels)
+
+    def roughness_slope(self, records: Tensor) -> Tensor:
+        """The slope of the images' total variation, in units of the range from black to white."""
+        if self.pixels is None:
+            return torch.zeros_like(records)
+        if self.box is None:
+            return self.pixels.variation_slope(records / (4 * self.spread)).div_(4 * self.spread)
+        black, span = self.box[0, :, None], (self.box[1] - self.box[0])[:, None].clamp_min(1e-12)
+        return self.pixels.variation_slope((records - black).div_(span)).div_(span)
 
     def confine(self, records: Tensor) -> Tensor:
         """Move records [trial, 1, feature, record] into the box, or among mixtures of categories, in place."""
@@ -114,10 +151,9 @@ class Prior:
         return records if self.box is None else records.clamp_(self.box[0, :, None], self.box[1, :, None])
 
 
-def _smooth(records: Tensor, root: Tensor, box: Tensor | None) -> Tensor:
-    """Jitter the records along the class's covariance, and shrink them so that the covariance stays."""
-    draws = Seed(0).child("smoothing").generator().standard_normal((_SMOOTHED_RECORDS, len(root)))
+def _smooth(records: Tensor, draws: Tensor, box: Tensor | None) -> Tensor:
+    """Jitter the records by draws from their Gaussian, and shrink them so that the covariance stays."""
     mean = records.mean(0)
     centres = records[np.arange(_SMOOTHED_RECORDS) % len(records)] - mean
-    smoothed: Tensor = mean + (1 - _BANDWIDTH**2) ** 0.5 * centres + _BANDWIDTH * torch.from_numpy(draws) @ root.T
+    smoothed: Tensor = mean + (1 - _BANDWIDTH**2) ** 0.5 * centres + _BANDWIDTH * draws
     return smoothed if box is None else smoothed.clamp(box[0], box[1])

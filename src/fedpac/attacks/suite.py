@@ -1,17 +1,28 @@
 """Each attacker is a suite of members, and in each trial its best member counts."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeAlias
 
 from torch import Tensor
 
-from fedpac.attacks import closed_form
+from fedpac.attacks import closed_form, row_space
 from fedpac.attacks.auxiliary import AuxiliaryRecords
 from fedpac.attacks.column_search import ColumnSearch
 from fedpac.attacks.descent import Descent
-from fedpac.attacks.objectives import Whitened, cosine, early_likelihood, euclidean, exact_norm, likelihood, noise_blind
+from fedpac.attacks.linearised import Linearised
+from fedpac.attacks.objectives import (
+    Balanced,
+    Whitened,
+    cosine,
+    early_likelihood,
+    entry_likelihood,
+    euclidean,
+    exact_norm,
+    likelihood,
+    noise_blind,
+)
 from fedpac.attacks.prior import Prior
 from fedpac.attacks.shortlist import Shortlist
 from fedpac.attacks.view import SIGNAL_RECORDS, View
@@ -31,11 +42,22 @@ SHORTLIST = "shortlisted-records"
 CLOSED_FORM = "closed-form"
 EXACT_NORM = "exact-norm"
 NOISE_BLIND = "noise-blind"
+ROW_SPACE = "row-space"
+LINEARISED = "linearised"
+POSTERIOR_MEAN = "posterior-mean"
+POSTERIOR_MEAN_CAUTIOUS = "posterior-mean-cautious"
+BALANCED = "balanced-layers"
+TOTAL_VARIATION = "total-variation"
+TOTAL_VARIATION_FINE = "total-variation-fine"
 ROWS_APART = "rows-apart"
 ROWS_ALIKE = "rows-alike"
 
+_ONE_ROUND_EFFORT = 4
+_FEW_IMAGES = 100
+
 _plain = partial(Descent, steps=50, prior_weight=0.0, softness=0.0)
 _refined = Descent(likelihood, steps=30, rate=0.25, start=AuxiliaryRecords().likeliest)
+_by_entry = partial(Descent, steps=40, prior_weight=0.4, softness=0.2)
 _SHARED: dict[str, Member] = {
     "auxiliary-records": AuxiliaryRecords(),
     "likeliest-record-refined": _refined,
@@ -46,6 +68,10 @@ _SHARED: dict[str, Member] = {
     NOISE_BLIND: Descent(noise_blind, steps=120, doubt=(0.3, 0.001)),
     ROWS_APART: Descent(likelihood, steps=60, doubt=(0.3, 0.001)),
     ROWS_ALIKE: Descent(likelihood, steps=30, rate=0.35, likeness=0.8),
+    LINEARISED: Linearised(),
+    POSTERIOR_MEAN: _by_entry(entry_likelihood, rate=0.8, doubt=(20, 1.5), averaged=0.5, scatter=0.5),
+    BALANCED: _by_entry(Balanced(), steps=80, rate=1.2, doubt=(10, 0.1), smoothness=3),
+    TOTAL_VARIATION: _by_entry(entry_likelihood, doubt=(15, 1), prior_weight=0.03, smoothness=2),
     "euclidean-adam": _plain(euclidean),
     "euclidean-adagrad": _plain(euclidean, optimiser="adagrad"),
     "cosine-adam": _plain(cosine),
@@ -59,6 +85,9 @@ SUITES: dict[Attacker, dict[str, Member]] = {
         "whitened-coarse": Descent(Whitened(0.3), steps=40, rate=0.35, doubt=(0.3, 0.03)),
         "whitened": Descent(Whitened(0.1), steps=100, doubt=(0.3, 0.003)),
         "whitened-fine": Descent(Whitened(0.02), steps=150, doubt=(0.3, 0.003)),
+        ROW_SPACE: row_space.RowSpace(),
+        POSTERIOR_MEAN_CAUTIOUS: _by_entry(entry_likelihood, rate=0.2, doubt=(80, 5), softness=0.1, averaged=0.3),
+        TOTAL_VARIATION_FINE: _by_entry(Balanced(), steps=80, rate=1, doubt=(3, 0.1), prior_weight=0.03, smoothness=3),
         **_SHARED,
     },
     "informed": {
@@ -86,7 +115,7 @@ CORE: dict[Attacker, tuple[str, ...]] = {
 }
 """The members that run wherever they apply, whatever the pilot finds."""
 
-_READ_FIRST_LAYER = {CLOSED_FORM, SHORTLIST, "whitened-coarse", "whitened", "whitened-fine"}
+_READ_FIRST_LAYER = {CLOSED_FORM, SHORTLIST, ROW_SPACE, LINEARISED, "whitened-coarse", "whitened", "whitened-fine"}
 
 
 def for_clean_uploads(attacker: Attacker, client: Client) -> tuple[str, ...]:
@@ -102,8 +131,39 @@ def _fitting(members: Iterable[str], client: Client) -> tuple[str, ...]:
     return tuple(name for name in members if client.network.starts_linear or name not in _READ_FIRST_LAYER)
 
 
+def _has_row_space(client: Client) -> bool:
+    records = client.samples * client.schedule.rows
+    return client.network.starts_linear and records <= min(row_space.MOST_RECORDS, client.network.features)
+
+
+def for_one_round(prior: Prior, client: Client, is_clean: bool) -> dict[str, Member]:
+    """The server's members that could win on one captured gradient. The first is for when no rehearsal can tell.
+
+    An audit replays every round in each step, so here a descent can afford more of them.
+    """
+    if is_clean:
+        names = [BALANCED] if prior.pixels else ["whitened-fine", GAUSSIAN_PRIOR_LONG]
+    else:
+        names = [POSTERIOR_MEAN, POSTERIOR_MEAN_CAUTIOUS]
+    if prior.has_few_images:
+        place = len(names) if sum(map(len, prior.known)) > _FEW_IMAGES else 0
+        names.insert(place, TOTAL_VARIATION_FINE if is_clean else TOTAL_VARIATION)
+    members = {name: SUITES["server"][name] for name in _fitting(names, client)}
+    longer = {
+        name: replace(each, steps=_ONE_ROUND_EFFORT * each.steps) if isinstance(each, Descent) else each
+        for name, each in members.items()
+    }
+    return longer | ({ROW_SPACE: SUITES["server"][ROW_SPACE]} if _has_row_space(client) else {})
+
+
 def applicable(members: Iterable[str], prior: Prior, client: Client) -> tuple[str, ...]:
+    is_noisy = client.protection.adds_noise
     needs = {
+        ROW_SPACE: not is_noisy and _has_row_space(client),
+        BALANCED: not client.network.starts_linear,
+        TOTAL_VARIATION: prior.has_few_images,
+        TOTAL_VARIATION_FINE: prior.has_few_images and not is_noisy,
+        **dict.fromkeys((LINEARISED, POSTERIOR_MEAN, POSTERIOR_MEAN_CAUTIOUS), is_noisy),
         COLUMN_SEARCH: prior.levels and not prior.is_dense,
         COLUMN_SEARCH_REFINED: prior.levels and prior.is_dense,
         SHORTLIST: prior.is_large,

@@ -95,6 +95,10 @@ class View:
         change = shares.squared_distances(self.replay(records + move).shares)
         return over_steps(change, self.rounds) * (self.client.schedule.local_steps / move.square().sum())
 
+    def entry_precision(self, doubt: float) -> Tensor:
+        """The same, for a doubt in units of a typical entry of a record's share, and not of its norm."""
+        return self.precision(doubt / self.client.network.parameter_count**0.5)
+
     def around(self, shares: Factors) -> "View":
         """The view whose observation has the slope of the true likelihood at these shares."""
         if self.reading is None:

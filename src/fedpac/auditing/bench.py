@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedpac.attacks.blind import BlindGuess
+from fedpac.attacks.pixels import Pixels
 from fedpac.attacks.prior import Prior
 from fedpac.data.localise import as_at_site
 from fedpac.data.split import Development
@@ -40,7 +41,8 @@ class Bench(Shared):
         site = None if auxiliary.sites is None else site
         if site not in self._priors:
             known = auxiliary if site is None else as_at_site(auxiliary, site, encoding)
-            self._priors[site] = Prior.fit(known, encoding.box(), encoding.one_hot(), self.engine.device)
+            pixels = Pixels.of(encoding.image.shape) if encoding.image else None
+            self._priors[site] = Prior.fit(known, encoding.box(), encoding.one_hot(), self.engine.device, pixels)
         return self._priors[site]
 
     def blind_at(self, site: int, kind: str) -> BlindGuess:

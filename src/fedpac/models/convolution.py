@@ -16,6 +16,7 @@ from fedpac.models.layout import Block
 Pair: TypeAlias = tuple[int, int]
 
 _ONE, _CONSTANTS = 1, 2  # Ahead of the input stand a 0 for the padding to look up, and a 1 for the bias.
+_WINDOW_RANGE = 0.3  # Of a unit's usual range: how much neighbouring places differ.
 
 
 @dataclass(frozen=True)
@@ -77,22 +78,35 @@ class Stage:
         maps = weight.flatten(1) @ source.gather(1, sources).view(len(images), -1, self.places)
         return (maps if bias is None else maps + bias[:, None]).reshape(len(images), self.channels, *self.map)
 
-    def pooled(self, maps: Tensor) -> tuple[Tensor, Tensor | None]:
-        """From [record, channel, place] to each window's greatest, and each place's share in that.
+    def pooled(self, maps: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """From [record, channel, place] to each window's greatest, each place's share in that, and its gap to it.
 
         Ties share evenly. They come from equal patches, so the weights' gradient is the same whichever wins.
         """
         if self.pool == (1, 1):
-            return maps, None
+            return maps, None, None
         windows = maps.unflatten(2, (math.prod(self.pool), -1))
         greatest = windows.amax(2, keepdim=True)
-        shares = windows.sub_(greatest).sign_().add_(1)
-        return greatest[:, :, 0], shares.div_(shares.sum(2, keepdim=True))
+        shares = windows.sub_(greatest).sign().add_(1)
+        return greatest[:, :, 0], shares.div_(shares.sum(2, keepdim=True)), windows
 
 
 def chosen(maps: Tensor, shares: Tensor | None) -> Tensor:
     """What the pool takes of other maps. Overwrites them."""
     return maps if shares is None else maps.view_as(shares).mul_(shares).sum(2)
+
+
+def choice_slope(maps: Tensor, gaps: Tensor, weights: Tensor, softness: float) -> Tensor:
+    """The slope of `chosen(maps)` with respect to the windows, if the pool's choice were a softmax.
+
+    Like a ReLU's mask, that choice is a step, whose true slope of zero hides which way would change it.
+    """
+    usual = _WINDOW_RANGE * torch.linalg.vector_norm(weights[..., :-1], dim=-1)[..., None, None]
+    steepness = 1 / (softness * usual).clamp_min(1e-12)
+    soft = (gaps * steepness).exp_()
+    soft /= soft.sum(2, keepdim=True)
+    weighted = maps.view_as(soft) * soft
+    return weighted.addcmul_(soft, weighted.sum(2, keepdim=True), value=-1).mul_(steepness)
 
 
 def spread(pooled: Tensor, shares: Tensor | None) -> Tensor:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fedpac.errors import InputError
-from fedpac.models.convolution import Stage, chosen, spread
+from fedpac.models.convolution import Stage, choice_slope, chosen, spread
 from fedpac.models.dense import DenseNetwork, DensePass, mask_slope
 from fedpac.models.factors import Factors, Parameters, times
 from fedpac.models.layout import Layout, Shape
@@ -41,6 +41,7 @@ class _Step:
     given: Tensor  # Where the views share a record, it stands once, and their channels are stacked to meet it.
     kept: Tensor | None = None  # Its patches.
     shares: Tensor | None = None  # See `Stage.pooled`.
+    gaps: Tensor | None = None
     before: Tensor = field(init=False)  # The ReLU, or after the tanh.
     mask: Tensor = field(init=False)  # The activation's slope.
     unmasked: Tensor = field(init=False)  # The error after the activation.
@@ -63,7 +64,7 @@ class _Step:
 
     def forward(self, keep: bool) -> Tensor:
         self.kept = self.patches if keep else None
-        self.before, self.shares = self.stage.pooled(self.maps(self.weights))
+        self.before, self.shares, self.gaps = self.stage.pooled(self.maps(self.weights))
         after = self.before.tanh_() if self.stage.is_tanh else self.before.relu()
         self.mask = after.square().neg_().add_(1) if self.stage.is_tanh else after.sign()
         return after.flatten(1)
@@ -127,13 +128,16 @@ class ConvolutionalPass:
         """The slope is a change of the weights. Carry its effect up the stages, and that effect's slope down."""
         depth, grid = len(self.tiles[0][1]), self.grid
         changes = [grid.rows(each) for each in slope.errors[:depth]]
-        effects, mask_slopes = [], []
+        effects, mask_slopes, choice_slopes = [], [], []
         for tile, steps in self.tiles:
             effect = steps[0].given  # The records do not change, so the first stage passes this over.
             for step, change in zip(steps, changes, strict=True):
                 maps = step.maps(change[tile].view_as(step.weights))
                 if step is not steps[0]:
                     maps.baddbmm_(step.weights, step.stage.patches(effect, with_bias=False))
+                if softness and step.gaps is not None:
+                    error = (step.unmasked * step.mask)[:, :, None]
+                    choice_slopes.append(choice_slope(maps, step.gaps, step.weights, softness).mul_(error).flatten(2))
                 pooled = chosen(maps, step.shares)
                 mask_slopes.append(step.bend(softness).mul_(step.unmasked).mul_(pooled))
                 effect = pooled.mul_(step.mask).flatten(1)
@@ -145,7 +149,10 @@ class ConvolutionalPass:
             upstream = above[tile]
             for step, change in zip(reversed(steps), reversed(changes), strict=True):
                 pooled = mask_slopes.pop().addcmul_(upstream.view_as(step.mask), step.mask)
-                patches = step.below(step.weights, spread(pooled, step.shares))
+                maps = spread(pooled, step.shares)
+                if softness and step.gaps is not None:
+                    maps += choice_slopes.pop()
+                patches = step.below(step.weights, maps)
                 patches.baddbmm_(step.stacked(change[tile].view_as(step.weights)).mT, step.stacked(step.error))
                 upstream = step.stage.unpatched(patches)
             found.append(upstream)

@@ -1,0 +1,63 @@
+"""What an attacker knows of any image, with no auxiliary record: that neighbouring pixels are alike."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+_FLAT = 0.05  # Of the range from black to white. Smaller steps are charged by their square.
+_MOST_CHANNELS = 4
+_LEAST_SIDE = 4
+_LEAST_LIKENESS = 0.3
+
+
+@dataclass(frozen=True)
+class Pixels:
+    """How features lie in an image: the channels that come before a pixel's place, and those that come after."""
+
+    before: int
+    height: int
+    width: int
+    after: int
+
+    @classmethod
+    def of(cls, shape: tuple[int, ...]) -> "Pixels | None":
+        if len(shape) == 3 and shape[2] <= _MOST_CHANNELS < shape[0]:
+            return cls(1, *shape)
+        return cls(math.prod(shape[:-2]), *shape[-2:], 1) if len(shape) > 1 and min(shape[-2:]) > 1 else None
+
+    @classmethod
+    def find(cls, rows: Tensor) -> "Pixels | None":
+        """Whether `rows` [row, feature], which are records or mixtures of them, are flattened square images."""
+        options = []
+        for before, after in ((1, 1), (3, 1), (1, 3)):
+            side = math.isqrt(rows.shape[1] // (before * after))
+            if side >= _LEAST_SIDE and before * after * side**2 == rows.shape[1]:
+                options.append(cls(before, side, side, after))
+        centred = rows.double() - rows.double().mean(1, keepdim=True)
+
+        def likeness(pixels: "Pixels") -> float:
+            images = centred.view(-1, pixels.height, pixels.width, pixels.after)
+            roughness = max(images.diff(dim=axis).square().mean() for axis in (1, 2))
+            return float(1 - roughness / (2 * centred.square().mean()))
+
+        return max((each for each in options if likeness(each) > _LEAST_LIKENESS), key=likeness, default=None)
+
+    def variation_slope(self, levels: Tensor) -> Tensor:
+        """The slope of the total variation of images [trial, 1, feature, record], whose black is 0 and white 1."""
+        images = levels.reshape(-1, self.height, self.width, self.after * levels.shape[3])
+        slope = torch.zeros_like(images)
+        for axis in (1, 2):
+            steps = images.diff(dim=axis).clamp_(-_FLAT, _FLAT)
+            slope.narrow(axis, 1, steps.shape[axis]).add_(steps, alpha=1 / _FLAT)
+            slope.narrow(axis, 0, steps.shape[axis]).sub_(steps, alpha=1 / _FLAT)
+        return slope.view(levels.shape)
+
+    def smoothed(self, rows: Tensor) -> Tensor:
+        """Turn white noise [row, feature] into fields of variance 1 with the 1/f spectrum of natural images."""
+        images = rows.view(-1, self.height, self.width, self.after)
+        down, across = (torch.fft.fftfreq(side, device=rows.device) for side in (self.height, self.width))
+        gains = (down[:, None] ** 2 + across**2 + 4 / (self.height * self.width)).rsqrt()[..., None]
+        fields: Tensor = torch.fft.ifft2(torch.fft.fft2(images, dim=(1, 2)) * gains, dim=(1, 2)).real
+        return fields.reshape(rows.shape) / gains.square().mean().sqrt()
