@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from fedpac.errors import InputError
 from fedpac.models.factors import Parameters
@@ -26,7 +27,7 @@ def as_array(name: str, value: Any) -> NDArray[Any]:
                 is_plain = hasattr(value, "__array__") and np.asarray(value).dtype != object
             except (TypeError, RuntimeError):  # It lies on a GPU.
                 is_plain = False
-            value = value if is_plain else torch.from_dlpack(value)
+            value = value if is_plain else from_dlpack(value)
         if isinstance(value, Tensor):
             value = value.detach().cpu()
             value = (value.float() if value.dtype == torch.bfloat16 else value).numpy()

@@ -77,7 +77,7 @@ class LowRankGaussians:
 
     def draws(self, label: int, count: int) -> Tensor:
         """Centred, as [draw, feature] on the CPU."""
-        along, apart = _normal("smoothing", count, sum(self.axes.shape[1:])).split(self.axes.shape[1:], 1)
+        along, apart = torch.split(_normal("smoothing", count, sum(self.axes.shape[1:])), list(self.axes.shape[1:]), 1)
         return along @ self.axes[label] + apart * self.rest[label].sqrt()
 
     def slope(self, offsets: Tensor, labels: Tensor) -> Tensor:

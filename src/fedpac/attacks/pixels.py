@@ -24,8 +24,8 @@ class Pixels:
     @classmethod
     def of(cls, shape: tuple[int, ...]) -> "Pixels | None":
         if len(shape) == 3 and shape[2] <= _MOST_CHANNELS < shape[0]:
-            return cls(1, *shape)
-        return cls(math.prod(shape[:-2]), *shape[-2:], 1) if len(shape) > 1 and min(shape[-2:]) > 1 else None
+            return cls(1, shape[0], shape[1], shape[2])
+        return cls(math.prod(shape[:-2]), shape[-2], shape[-1], 1) if len(shape) > 1 and min(shape[-2:]) > 1 else None
 
     @classmethod
     def find(cls, rows: Tensor) -> "Pixels | None":
@@ -58,6 +58,6 @@ class Pixels:
         """Turn white noise [row, feature] into fields of variance 1 with the 1/f spectrum of natural images."""
         images = rows.view(-1, self.height, self.width, self.after)
         down, across = (torch.fft.fftfreq(side, device=rows.device) for side in (self.height, self.width))
-        gains = (down[:, None] ** 2 + across**2 + 4 / (self.height * self.width)).rsqrt()[..., None]
+        gains: Tensor = (down[:, None] ** 2 + across**2 + 4 / (self.height * self.width)).rsqrt()[..., None]
         fields: Tensor = torch.fft.ifft2(torch.fft.fft2(images, dim=(1, 2)) * gains, dim=(1, 2)).real
         return fields.reshape(rows.shape) / gains.square().mean().sqrt()

@@ -67,7 +67,7 @@ class _Search:
         """As a share of the layer's squared norm [trial]."""
         inputs = self._inputs(records)
         own = ((errors.mT @ errors) * (inputs.mT @ inputs)).sum((1, 2))
-        cross = ((self._columns.mT @ errors) * (self._core @ (self._rows.mT @ inputs))).sum((1, 2))
+        cross: Tensor = ((self._columns.mT @ errors) * (self._core @ (self._rows.mT @ inputs))).sum((1, 2))
         return (own - 2 * cross + self._energy) / self._energy.clamp_min(_TINY)
 
     def _robust(self, errors: Tensor, mixes: Tensor, how: _Pass) -> Tensor:

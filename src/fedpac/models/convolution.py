@@ -103,7 +103,7 @@ def choice_slope(maps: Tensor, gaps: Tensor, weights: Tensor, softness: float) -
     """
     usual = _WINDOW_RANGE * torch.linalg.vector_norm(weights[..., :-1], dim=-1)[..., None, None]
     steepness = 1 / (softness * usual).clamp_min(1e-12)
-    soft = (gaps * steepness).exp_()
+    soft: Tensor = (gaps * steepness).exp_()
     soft /= soft.sum(2, keepdim=True)
     weighted = maps.view_as(soft) * soft
     return weighted.addcmul_(soft, weighted.sum(2, keepdim=True), value=-1).mul_(steepness)
