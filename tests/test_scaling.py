@@ -125,7 +125,7 @@ def test_two_local_workers_give_the_same_plan_although_one_is_killed(unbroken):
     assert max(len(task.call) for task, _ in requests) < features.size * 4 / 2
 
 
-def test_a_dask_cluster_gives_the_same_plan_although_a_worker_is_killed(unbroken):
+def test_a_dask_cluster_gives_the_same_plan_although_a_worker_is_killed(unbroken, wine):
     expected, count = unbroken
     nowhere_else = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "scheduler_kwargs": {"dashboard": False}}
     with (
@@ -149,6 +149,11 @@ def test_a_dask_cluster_gives_the_same_plan_although_a_worker_is_killed(unbroken
         assert max(Counter(name for name, _ in wanted).values()) <= 3
         held = client.run(lambda: len(getattr(sys.modules.get("fedpac.engine.worker"), "_shelves", ())))
         assert set(held.values()) == {0}
+        with start_engine(placement=Placement(cluster=cluster.scheduler_address)) as other:
+            client.close()
+            cluster.close()
+            with pytest.raises(fedpac.FedPACError, match="was lost"):
+                scores(wine, other)
 
 
 SCRIPT = """

@@ -1,5 +1,6 @@
 """A Dask cluster as a pool. Its workers need FedPAC, and its scheduler does not."""
 
+import logging
 import pickle
 import threading
 from collections.abc import Callable
@@ -94,4 +95,9 @@ class Cluster(Pool):
         if self._client.status == "running":
             with suppress(Exception):
                 self._client.run(forget, self.job, on_error="ignore", callback_timeout=5)
-        self._client.close()
+        logger = logging.getLogger("distributed.client")  # It logs a traceback if closed while it reconnects.
+        was_disabled, logger.disabled = logger.disabled, True
+        try:
+            self._client.close()
+        finally:
+            logger.disabled = was_disabled
