@@ -99,6 +99,16 @@ def test_all_of_a_models_problems_come_at_once():
         build_network(model, SHAPE, 10, {"extra": torch.zeros(1)})
 
 
+def test_a_model_that_insists_on_float32_still_gives_a_site_its_gradients_in_float64():
+    network = build_network(Forward(lambda _, x: x.float().tanh()), SHAPE, 10)
+    weights = network.initial(TrialStreams(Seed(0), [0], torch.device("cpu")))
+    records, labels = torch.randn(1, 1, 64, 3), torch.arange(3)[None, None]
+    wide = network.backpropagate(tuple(each.double() for each in weights), records.double(), labels).gradients
+    torch.testing.assert_close(
+        wide.l1_norms, network.backpropagate(weights, records, labels).gradients.l1_norms.double(), rtol=1e-5, atol=0
+    )
+
+
 def test_the_cnn_needs_images():
     with pytest.raises(InputError, match="the data is a table"):
         build_network("cnn", (30,), 2)

@@ -56,3 +56,13 @@ def choice(kind: str, value: object, known: Collection[str]) -> str:
     if not isinstance(value, str) or value not in known:
         raise unknown(kind, value, known)
     return value
+
+
+def unique_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    """For `json.loads`, which would let the last of two equal keys win."""
+    fields: dict[str, object] = {}
+    for key, value in pairs:
+        if key in fields:
+            raise ValueError(f"the key {key!r} stands twice")
+        fields[key] = value
+    return fields

@@ -74,12 +74,6 @@ def _naming(path: Path) -> Iterator[None]:
         raise InputError(f"Cannot use {str(path)!r}. {error}") from None
 
 
-def _unique(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    if len(fields := dict(pairs)) < len(pairs):
-        raise ValueError("a field stands twice")
-    return fields
-
-
 def _read(path: Path) -> tuple[bytes, str]:
     """The context and the fingerprint. `kind` is not believed: the key's own type judges the context."""
     try:
@@ -90,7 +84,7 @@ def _read(path: Path) -> tuple[bytes, str]:
     if len(content) > _LARGEST_FILE:
         raise InputError("It is over 1 MB, so it is not a FedPAC key.")
     try:
-        fields = json.loads(content, object_pairs_hook=_unique)
+        fields = json.loads(content, object_pairs_hook=checks.unique_keys)
     except (ValueError, RecursionError) as error:
         raise InputError(f"It is not valid JSON: {error}. Copy it again.") from None
     if not isinstance(fields, dict) or type(version := fields.get("format")) is not int or version < 1:

@@ -134,6 +134,7 @@ class Functional:
     starts_linear: bool
     pass_floats: int  # In one record's activations.
     mixes: bool  # Whether records go through together, so that only the sum of their gradients means anything.
+    takes_double: bool = True  # One that does not, as with `x.float()` in it, computes in float32 whatever it is given.
     _idle: dict[tuple[torch.device, torch.dtype], list[nn.Module]] = field(default_factory=dict, init=False)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -159,6 +160,9 @@ class Functional:
             if id(each) in names
         }
 
+    def _dtype(self, like: Tensor) -> torch.dtype:
+        return like.dtype if self.takes_double else torch.float32
+
     @contextmanager
     def _working(self, like: Tensor) -> Iterator[nn.Module]:
         """A copy of the module that no other thread has, with autograd on."""
@@ -167,7 +171,7 @@ class Functional:
             try:
                 module = idle.pop()
             except IndexError:
-                module = copy.deepcopy(self.module).to(like.device, like.dtype).requires_grad_(False)
+                module = copy.deepcopy(self.module).to(like.device, self._dtype(like)).requires_grad_(False)
             try:
                 yield module
             except Exception as error:
@@ -190,8 +194,9 @@ class Functional:
         self, module: nn.Module, weights: Parameters, features: Tensor, tile: Tile, order: int, softness: float = 0.0
     ) -> _Graph:
         """`order` is how often it will be differentiated."""
-        records = _part(features, tile).mT.clone(memory_format=torch.contiguous_format).requires_grad_(order > 1)
-        layers = [_part(layer, tile, has_records=False).clone() for layer in weights]
+        dtype = self._dtype(features)
+        records = _part(features, tile).mT.to(dtype, copy=True).contiguous().requires_grad_(order > 1)
+        layers = [_part(layer, tile, has_records=False).to(dtype, copy=True) for layer in weights]
         whole = (*map(max, layers[0].shape[:2], records.shape[:2]), records.shape[2])
         copies = (*whole[:2], 1) if self.mixes else whole
         tensors: dict[str, Tensor] = {}
@@ -281,7 +286,9 @@ class Functional:
                         for index, given in graph.inputs.items()
                         if index or not self.starts_linear
                     ]
-                outputs, slopes = zip(*((out, each.clone()) for out, each in pairs if out.requires_grad), strict=True)
+                outputs, slopes = zip(
+                    *((out, each.to(out.dtype, copy=True)) for out, each in pairs if out.requires_grad), strict=True
+                )
                 [own] = torch.autograd.grad(outputs, graph.records, slopes, materialize_grads=True)
                 _part(found, tile).add_(own.mT)
         return found.add_(summed_like(slope.inputs[0][:, :, :-1], found)) if slope and self.starts_linear else found

@@ -1,6 +1,6 @@
 """A user's module as a `Network`: its own names and first weights, on the fastest arithmetic that reproduces it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -56,6 +56,12 @@ def fastest_arithmetic(
             f"torch.func cannot batch it or differentiate it twice. {explained(error.__cause__ or error)}. "
             "Its forward may not branch on a tensor's values, or use nn.LSTM, nn.GRU or integer inputs."
         )
+    try:  # A real site computes in float64.
+        general.logits(
+            tuple(each.detach().double() for each in layout.pack(trace.trained)), rows.T[None, None].double()
+        )
+    except ModelError:
+        general = replace(general, takes_double=False)
     return general, layout
 
 

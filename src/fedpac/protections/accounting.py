@@ -54,12 +54,6 @@ def gdp_epsilon(mu: float, delta: float) -> float | None:
     return _safe_edge(lambda epsilon: gdp_delta(mu, epsilon) <= delta, enough, 0.0)
 
 
-def gdp_mu(epsilon: float, delta: float) -> float:
-    """The largest μ that stays within (ε, δ)."""
-    enough = delta  # δ(ε) ≤ δ(0) < μ.
-    return _safe_edge(lambda mu: gdp_delta(mu, epsilon) <= delta, enough, _LARGEST_MU)
-
-
 def _renyi_epsilon(orders: NDArray[np.float64], divergences: NDArray[np.float64], delta: float) -> float:
     """The best conversion of a run's Rényi divergences to ε (Canonne, Kamath and Steinke)."""
     epsilons = divergences + np.log1p(-1 / orders) - (math.log(delta) + np.log(orders)) / (orders - 1)

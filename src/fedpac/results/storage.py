@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from pydantic import ValidationError
 
+from fedpac import checks
 from fedpac.errors import InputError
 from fedpac.sections import Section
 
@@ -15,19 +16,10 @@ _LARGEST_FILE = 64 * 2**20
 Loaded = TypeVar("Loaded", bound=Section)
 
 
-def _unique_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    fields: dict[str, object] = {}
-    for key, value in pairs:
-        if key in fields:
-            raise ValueError(f"the key {key!r} stands twice")
-        fields[key] = value
-    return fields
-
-
 def parse_section(content: str | bytes, name: str, model: type[Loaded], kind: str) -> Loaded:
     """`name` says where the JSON came from. JSON's own reader detects UTF-16 and a BOM."""
     try:
-        fields = json.loads(content, object_pairs_hook=_unique_keys)
+        fields = json.loads(content, object_pairs_hook=checks.unique_keys)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{name} is not valid JSON: {error}.") from None
     if not isinstance(fields, dict) or type(version := fields.get("format")) is not int:
