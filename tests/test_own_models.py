@@ -4,6 +4,9 @@ import json
 import pickle
 import sys
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import cloudpickle
@@ -52,6 +55,24 @@ def remembering(self, x):
     return x
 
 
+def set_once(self, x):
+    if not self.seen.any():
+        self.seen += x.std(0)
+    return x
+
+
+def masked():
+    model = nn.Linear(64, 10)
+    model.weight.register_hook(torch.tril)
+    return model
+
+
+def with_unseeded_constant():
+    model = Forward(lambda self, x: x * self.scale)
+    model.scale = torch.tensor(np.random.default_rng().random())
+    return model
+
+
 def broken():
     model = nn.Linear(64, 10)
     model.weight.data[0, 0] = torch.nan
@@ -71,12 +92,24 @@ def broken():
         (lambda: Forward(lambda _, x: x * len(x)), "whatever the batch's size"),
         (lambda: nn.Linear(64, 10).requires_grad_(False), "nothing to train"),
         (lambda: nn.Linear(64, 1), "1 wide, and the data has 10 classes"),
-        (lambda: nn.Linear(63, 10), r"On \(3, 64\) it fails with RuntimeError"),
+        (lambda: nn.Linear(63, 10), r"On \(7, 64\) it fails with RuntimeError"),
         (lambda: nn.LSTM(64, 10), "returns a tuple"),
         (lambda: nn.Sequential(nn.Linear(64, 10), nn.Softmax(1)), "Remove the last softmax"),
         (lambda: nn.Sequential(nn.Flatten(), nn.LazyLinear(10)), "lazy"),
         (lambda: nn.Linear(64, 10).apply(lambda x: x.bias.data.add_(np.random.default_rng().random())), "another gen"),
         (lambda: nn.Sequential(nn.Linear(64, 10), nn.Sigmoid(), nn.ReLU(inplace=True)), "inplace operation"),
+        (lambda: Forward(lambda _, x: torch.cat([x[:, :9].detach(), x[:, 9:]], 1)), "through 'detach'"),
+        (lambda: Forward(lambda _, x: x + torch.no_grad()(torch.tanh)(x)), "through 'tanh'"),
+        (lambda: Forward(lambda _, x: x + torch.eye(64)[x[:, :4].argmax(1)]), "passes no slope"),
+        (lambda: Forward(lambda _, x: x + x.round()), "through 'round'"),
+        (lambda: Forward(lambda _, x: x if len(x) < 9 else x - x.mean(0)), "batch of 40"),
+        (lambda: Forward(lambda _, x: x.squeeze()), "not squeeze"),
+        (lambda: Forward(set_once), "changes 'seen'"),
+        (lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(64, 10)), "spectral norm"),
+        (lambda: nn.utils.spectral_norm(nn.Linear(64, 10)), "spectral norm"),
+        (lambda: torch.jit.trace(nn.Linear(64, 10), torch.zeros(1, 64)), "TorchScript"),
+        (masked, "gradient hooks on 'weight'"),
+        (with_unseeded_constant, "'scale' from another generator"),
         (broken, "NaN or infinity in 'weight'"),
         (lambda: 3, "returned a int"),
         (lambda depth: None, "features, classes and shape"),
@@ -107,6 +140,39 @@ def test_a_model_that_insists_on_float32_still_gives_a_site_its_gradients_in_flo
     torch.testing.assert_close(
         wide.l1_norms, network.backpropagate(weights, records, labels).gradients.l1_norms.double(), rtol=1e-5, atol=0
     )
+
+
+class Unusual(nn.Module):
+    """A scalar, a mask made from the records, extra state, and as many prototypes as FedPAC's probe has records."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.project, self.head = nn.Linear(64, 5), nn.Linear(4, 5), nn.Linear(7, 10)
+        self.temperature, self.prototypes = nn.Parameter(torch.tensor(1.0)), nn.Parameter(torch.randn(7, 4))
+
+    def get_extra_state(self):
+        return {"version": 1}
+
+    def forward(self, x):
+        hidden = nn.functional.dropout(self.embed(x.float()), 0.5, self.training)
+        hidden = torch.where(hidden > 0, hidden, torch.zeros_like(hidden))
+        return self.head(hidden @ self.project(self.prototypes).T) / self.temperature
+
+
+def test_an_unusual_model_is_taken_and_its_functional_dropout_is_pointed_out():
+    network = build_network(Unusual, SHAPE, 10)
+    assert network.starts_linear and network.layout.shapes["temperature"] == ()
+    assert ["acts otherwise in training mode" in each for each in network.notes] == [True]
+
+
+def test_threads_do_not_mix_what_a_hook_keeps():
+    kept, model = {}, nn.Sequential(nn.Tanh(), nn.Identity(), nn.Linear(64, 10))
+    model[0].register_forward_hook(lambda _, given, out: kept.update(seen=out) or time.sleep(1e-3))
+    model[1].register_forward_hook(lambda *_: kept["seen"])
+    network, batches = build_network(model, (64,), 10), list(torch.randn(16, 1, 1, 64, 2))
+    logits = partial(network.logits, network.weights_of(model.state_dict()))
+    with ThreadPoolExecutor(2) as threads:
+        torch.testing.assert_close(list(threads.map(logits, batches)), list(map(logits, batches)))
 
 
 def test_the_cnn_needs_images():
@@ -177,9 +243,11 @@ def test_weights_that_are_no_safetensors_file_are_refused(tmp_path, content):
         build_network(modules.mlp, SHAPE, 10, tmp_path / "w")
 
 
-def leaky(slope=0.1, skip=True, scale=1.0, frozen=0.0):
+def leaky(slope=0.1, skip=True, scale=1.0, frozen=0.0, most=1e9):
     def make():
-        model = Forward(lambda _, x: nn.functional.leaky_relu(x, negative_slope=slope) + (x if skip else 0))
+        model = Forward(
+            lambda _, x: nn.functional.leaky_relu(x, negative_slope=slope).clamp_max(most) + (x if skip else 0)
+        )
         model.seen += frozen
         model.head.weight.data *= scale
         return model
@@ -191,6 +259,7 @@ def leaky(slope=0.1, skip=True, scale=1.0, frozen=0.0):
     ("other", "message"),
     [
         (leaky(slope=0.2), "its layers"),
+        (leaky(most=6), "its layers"),
         (leaky(skip=False), "its layers"),
         (leaky(frozen=1e-3), "frozen weights"),
         (leaky(scale=2.0), "does not start from"),

@@ -1,7 +1,8 @@
 """From what a user names as the model to the network that computes it."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from os import PathLike
 from typing import TypeAlias
@@ -10,14 +11,24 @@ import torch
 from torch import Tensor, nn
 
 from fedpac import checks
-from fedpac.errors import InputError
+from fedpac.errors import FedPACError, InputError, ModelError
 from fedpac.models.convolutional import CNN, ConvolutionalNetwork
 from fedpac.models.dense import DenseNetwork
 from fedpac.models.fingerprint import Fingerprint
 from fedpac.models.layout import Shape
 from fedpac.models.network import Network
-from fedpac.models.source import Source, is_file_spec, listed, load_into, private_copy, read_weights
-from fedpac.models.tracing import Form, Trace
+from fedpac.models.source import (
+    Source,
+    explained,
+    held_tensors,
+    is_file_spec,
+    is_same,
+    listed,
+    load_into,
+    private_copy,
+    read_weights,
+)
+from fedpac.models.tracing import Form
 from fedpac.models.user import UserNetwork, fastest_arithmetic
 from fedpac.models.validation import Verdict, probe, validate
 
@@ -35,16 +46,28 @@ def _forms(shape: Shape) -> list[Form]:
     return [Form(flat)] if len(shape) == 1 else [Form((1, *shape)), Form(flat), Form(shape)]
 
 
+@contextmanager
+def _checking(name: str) -> Iterator[None]:
+    """A user's code may raise anything."""
+    try:
+        yield
+    except FedPACError:
+        raise
+    except Exception as error:
+        raise ModelError(f"The model {name} cannot be used, as checking it raised {explained(error)}.") from error
+
+
 def _checked(
     name: str, module: nn.Module, forms: Sequence[Form], classes: int | None, verdict: Verdict, may_mix: bool = False
 ) -> UserNetwork:
     """The network that starts from this copy's weights."""
     features = math.prod(forms[0].shape)
-    form, rows = validate(module, forms, features, classes, verdict, may_mix), probe(features)
-    verdict.require_none(name)
-    trace = Trace.of(module, form or forms[0], rows)
-    arithmetic, layout = fastest_arithmetic(module, trace, rows, verdict)
-    verdict.require_none(name)
+    trace = validate(module, forms, features, classes, verdict, may_mix)
+    if not trace or verdict.problems:
+        raise verdict.refusal(name)
+    arithmetic, layout = fastest_arithmetic(module, trace, probe(features), verdict)
+    if verdict.problems:
+        raise verdict.refusal(name)
     trained = {id(each): key for key, each in trace.trained.items()}
     aliases = {key: trained[id(x)] for key, x in module.named_parameters(remove_duplicate=False) if id(x) in trained}
     first = {key: each for key, each in module.state_dict().items() if isinstance(each, Tensor)}
@@ -56,14 +79,13 @@ def network_of(module: nn.Module, shape: Shape, may_mix: bool = False) -> Networ
 
     With `may_mix`, a layer may mix a batch's records. Only the sum of their gradients is then right.
     """
-    with torch.inference_mode(False):
-        return _checked(type(module).__name__, private_copy(module), [Form(shape)], None, Verdict(), may_mix)
+    with torch.inference_mode(False), _checking(name := type(module).__name__):
+        return _checked(name, private_copy(module), [Form(shape)], None, Verdict(), may_mix)
 
 
 def _differing(ours: nn.Module, theirs: nn.Module) -> list[str]:
-    others = dict(theirs.named_parameters()) | dict(theirs.named_buffers())
-    tensors = [(key, x) for key, x in (*ours.named_parameters(), *ours.named_buffers()) if not nn.parameter.is_lazy(x)]
-    return [key for key, x in tensors if key not in others or not x.nan_to_num().equal(others[key].nan_to_num())]
+    others = held_tensors(theirs)
+    return [key for key, each in held_tensors(ours).items() if key not in others or not is_same(each, others[key])]
 
 
 def _users(source: Source, shape: Shape, classes: int, weights: Mapping[str, Tensor]) -> Network:
@@ -84,6 +106,8 @@ def _users(source: Source, shape: Shape, classes: int, weights: Mapping[str, Ten
         notes.append("The model is trained in float32.")
     if stuck := [key for key in random if key not in trained]:
         notes.append(f"The model's {listed(stuck)} are random and never trained. One draw of them serves every run.")
+    if not fresh and not weights and not isinstance(source.made, nn.Module):
+        notes.append("The factory gives the same weights whatever the seed, so every run starts from those.")
     if weights and fresh:
         notes.append(f"The weights leave out {listed(list(fresh))}, which every run draws afresh.")
     digest = str(Fingerprint.of(network, module, network.first, fresh))
@@ -123,8 +147,9 @@ def build_network(model: object, shape: Shape, classes: int, weights: object = N
     if isinstance(model, str) and not is_file_spec(model.strip()):
         network = _built_in(model, shape, classes)
         return network if given is None else _started(network, given)
-    with torch.inference_mode(False):
-        return _users(Source.of(model, shape, classes), shape, classes, given or {})
+    source = Source.of(model, shape, classes)
+    with torch.inference_mode(False), _checking(source.name):
+        return _users(source, shape, classes, given or {})
 
 
 def network_for(

@@ -12,27 +12,35 @@ from fedpac.models.network import Network
 from fedpac.seeds import Seed
 
 _DIGITS = 16
+_SCALES = (0.3, 1.0, 3.0, 10.0, 30.0)  # Of the records, so that a clamp shows.
 _TOLERANCE = 1e-3  # Of the response, for another CPU's rounding.
 
 
 def _digest(facts: Iterable[object]) -> str:
     digest = hashlib.sha256()
     for fact in facts:
-        digest.update(fact.detach().double().numpy().tobytes() if isinstance(fact, Tensor) else repr(fact).encode())
+        digest.update(
+            fact.detach().to_dense().double().numpy().tobytes() if isinstance(fact, Tensor) else repr(fact).encode()
+        )
     return digest.hexdigest()[:_DIGITS]
 
 
 def _made_up(name: str, *shape: int) -> Tensor:
     """From uniform draws, which numpy keeps the same in every version."""
-    return torch.from_numpy(Seed(0).child("fingerprint", name).generator().random(shape) * 2 - 1).float()
+    return torch.tensor(Seed(0).child("fingerprint", name).generator().random(shape) * 2 - 1, dtype=torch.float32)
 
 
 def _response(network: Network) -> tuple[float, float]:
-    """What it makes of made-up weights and records, which shows its wiring and its layers' settings."""
-    shapes = network.layout.shapes
-    weights = {name: _made_up(name, *shape) * math.sqrt(6 / math.prod(shape[1:])) for name, shape in shapes.items()}
-    logits = network.logits(network.weights_of(weights), _made_up("records", 1, 1, network.features, 4)).flatten()
-    first, second = (_made_up("mixture", 2, len(logits)) @ logits).nan_to_num().tolist()
+    """Its logits and gradients on made-up weights and records, which show its wiring and its layers' settings."""
+    weights = {}
+    for name, shape in network.layout.shapes.items():
+        drawn = _made_up(name, *shape)
+        weights[name] = drawn * math.sqrt(6 / math.prod(shape[1:])) if len(shape) > 1 else 0.5 + drawn / 4
+    packed, records = network.weights_of(weights), _made_up("records", 1, 1, network.features, len(_SCALES))
+    records, labels = records * torch.tensor(_SCALES), torch.zeros(1, 1, len(_SCALES), dtype=torch.int64)
+    norms = [errors * inputs for errors, inputs in network.backpropagate(packed, records, labels).gradients.layer_norms]
+    seen = torch.cat([network.logits(packed, records), *norms], 2).flatten().asinh().nan_to_num(0.0, 0.0, 0.0)
+    first, second = (_made_up("mixture", 2, len(seen)) @ seen).tolist()
     return first, second
 
 

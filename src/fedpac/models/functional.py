@@ -8,7 +8,7 @@ again, so no graph outlives its tile.
 import copy
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import product
@@ -31,6 +31,7 @@ Tile: TypeAlias = tuple[slice, slice, slice]
 
 _TILE_FLOATS = 3_000_000
 _GPU_TILE_FLOATS = 2**26
+_HOOKS = threading.Lock()
 _FEWEST_RECORDS = 8  # In a tile, before the views are cut too. Views that stay together share a frozen body's work.
 
 
@@ -160,13 +161,19 @@ class Functional:
             if id(each) in names
         }
 
+    @property
+    def _turn(self) -> AbstractContextManager[object]:
+        """Hooks often keep what they see in a place that all the copies share, so then the threads take turns."""
+        is_hooked = any(each._forward_hooks or each._forward_pre_hooks for each in self.module.modules())
+        return _HOOKS if is_hooked else nullcontext()
+
     def _dtype(self, like: Tensor) -> torch.dtype:
         return like.dtype if self.takes_double else torch.float32
 
     @contextmanager
     def _working(self, like: Tensor) -> Iterator[nn.Module]:
         """A copy of the module that no other thread has, with autograd on."""
-        with torch.inference_mode(False), torch.enable_grad(), _PlainAttention():
+        with torch.inference_mode(False), torch.enable_grad(), _PlainAttention(), self._turn:
             idle = self._idle.setdefault((like.device, like.dtype), [])
             try:
                 module = idle.pop()

@@ -122,8 +122,26 @@ class Source:
         return module
 
 
+def held_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """Its parameters, its buffers, and tensors that are plain attributes, as far as they have a shape yet."""
+    tensors: dict[str, Tensor] = dict(module.named_parameters()) | dict(module.named_buffers())
+    for prefix, layer in module.named_modules():
+        tensors |= {f"{prefix}.{key}".lstrip("."): x for key, x in vars(layer).items() if isinstance(x, Tensor)}
+    return {name: each for name, each in tensors.items() if not nn.parameter.is_lazy(each)}
+
+
+def is_same(ours: Tensor, theirs: Tensor) -> bool:
+    return ours.to_dense().nan_to_num().equal(theirs.to_dense().nan_to_num())
+
+
 def private_copy(module: nn.Module) -> nn.Module:
     """On the CPU, in float32."""
+    if any(isinstance(each, torch.jit.ScriptModule) for each in module.modules()):
+        raise InputError("The model is TorchScript, which torch.func cannot follow. Give the plain nn.Module.")
+    if hooked := [name for name, each in module.named_parameters() if each._backward_hooks]:
+        raise InputError(f"The model has gradient hooks on {listed(hooked)}, which FedPAC would not run. Remove them.")
+    if any(each.is_complex() for each in held_tensors(module).values()):
+        raise InputError("The model holds complex tensors. Keep their real and imaginary parts apart.")
     try:
         return copy.deepcopy(module).to("cpu", torch.float32)
     except Exception as error:

@@ -20,6 +20,8 @@ RELUS = frozenset({nn.functional.relu, torch.relu, torch.relu_, Tensor.relu, Ten
 
 _TANHS = frozenset({torch.tanh, Tensor.tanh})
 _VIEWS = frozenset({"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous"})
+_CASTS = frozenset({"float", "to", "type_as", "clone"})
+_STEPS = frozenset({"round", "floor", "ceil", "trunc", "sign"})  # Their slope is zero.
 _DROPOUTS = frozenset({"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout"})
 
 
@@ -92,6 +94,8 @@ class Call:
         """Whether it keeps the records apart, and their values in their order."""
         if self.name in _DROPOUTS:
             return not self.argument(2, "training", True)
+        if self.name in _CASTS:
+            return bool(self.result.dtype == self.args[0].dtype)
         return self.name in _VIEWS and len(self.result) == len(self.args[0])
 
 
@@ -119,9 +123,10 @@ class Trace:
 
     @classmethod
     def of(cls, module: nn.Module, form: Form, rows: Tensor) -> "Trace":
-        given = form.given(rows)
-        with torch.no_grad(), _Recording() as recording:
-            logits = module(given)
+        with torch.enable_grad():
+            given = form.given(rows.detach().requires_grad_())
+            with _Recording() as recording:
+                logits = module(given)
         trained = {name: each for name, each in module.named_parameters() if each.requires_grad}
         return cls(form, given, recording.calls, logits, trained)
 
@@ -129,6 +134,25 @@ class Trace:
     def pass_floats(self) -> int:
         patches = sum(stage.patch_size * stage.places for call in self.calls if (stage := call.stage()))
         return patches + sum(each.numel() for call in self.calls for each in _tensors(call.result)) // len(self.given)
+
+    def _reached(self) -> dict[int, str | None]:
+        """The tensors that depend on the records, each with the call that cut the slope on a way there, if any did."""
+        reached: dict[int, str | None] = {id(self.given): None}
+        for call in self.calls:
+            sources = [each for each in _tensors([call.args, call.kwargs]) if id(each) in reached]
+            if not sources or call.name.endswith("_like") or call.name.startswith("new_"):
+                continue
+            earlier = next(filter(None, (reached[id(each)] for each in sources)), None)
+            is_carried = any(each.requires_grad for each in sources) and call.name.rstrip("_") not in _STEPS
+            for out in _tensors(call.args[0] if call.result is None else call.result):
+                is_cut = out.is_floating_point() and not (is_carried and out.requires_grad)
+                reached[id(out)] = earlier or (call.name if is_cut else None)
+        return reached
+
+    @property
+    def cut(self) -> str | None:
+        """The call past which the logits depend on the records in a way that their slope does not show."""
+        return self._reached().get(id(self.logits))
 
     def _own_names(self) -> dict[int, str]:
         """Of the trained tensors that only one call uses."""
@@ -158,11 +182,13 @@ class Trace:
     def layout(self) -> tuple[Layout, bool]:
         """For the general path, and whether its first block is a linear layer with a bias on the raw features."""
         names, blocks, starts_linear = self._own_names(), [], False
-        first, follows = next(self._leading())
+        (first, follows), reached = next(self._leading()), self._reached()
         for call in self.calls:
             if call.function is nn.functional.linear and (block := self._block(names, call)):
                 given = call.argument(0, "input")
-                if math.prod(given.shape[:-1]) == len(given) == len(self.given):  # One row a record.
+                if (
+                    math.prod(given.shape[:-1]) == len(given) == len(self.given) and id(given) in reached
+                ):  # One row a record.
                     blocks.append(block)
                     starts_linear |= call is first and follows and len(block.parts) == 2 and not self.form.colour
         factored = Layout(tuple(blocks)).shapes

@@ -1,6 +1,7 @@
 """Find all that is wrong with a user's module before any work is done on it."""
 
-from collections.abc import Iterator, Sequence
+import copy
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -9,20 +10,26 @@ from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.modules.dropout import _DropoutNd
 
 from fedpac.errors import InputError
-from fedpac.models.source import explained, listed
-from fedpac.models.tracing import Form
+from fedpac.models.source import explained, is_same, listed
+from fedpac.models.tracing import Form, Trace
 
-_PROBES = 3
+_PROBES = 7
+_OTHER_BATCH = 40
 _MIXING = 1e-4  # Of the outputs' size. Less is rounding.
+_KNOWN_MODES = (_DropoutNd, _NormBase)
+_EVALUATION = (
+    "FedPAC runs a model in evaluation mode, in training and in the attacks alike, so that no luck of a mask passes "
+    "for privacy."
+)
 _MIXING_CURE = (
     "Replace it with nn.GroupNorm or nn.LayerNorm, or call .eval() on it to freeze statistics that were learnt on "
     "public data."
 )
 
 
-def probe(features: int, seed: int = 0) -> Tensor:
+def probe(features: int, seed: int = 0, count: int = _PROBES) -> Tensor:
     """Made-up records, as [record, feature]."""
-    return torch.randn(_PROBES, features, generator=torch.Generator().manual_seed(seed), device="cpu")
+    return torch.randn(count, features, generator=torch.Generator().manual_seed(seed), device="cpu")
 
 
 def _layer(name: str, layer: nn.Module) -> str:
@@ -35,12 +42,11 @@ class Verdict:
     notes: list[str] = field(default_factory=list)  # Whatever FedPAC does that the module by itself would not.
     mixes: bool = False
 
-    def require_none(self, name: str) -> None:
+    def refusal(self, name: str) -> InputError:
         if len(self.problems) == 1:
-            raise InputError(f"The model {name} cannot be used. {self.problems[0]}")
-        if self.problems:
-            lines = "".join(f"\n- {each}" for each in self.problems)
-            raise InputError(f"The model {name} has {len(self.problems)} problems:{lines}")
+            return InputError(f"The model {name} cannot be used. {self.problems[0]}")
+        lines = "".join(f"\n- {each}" for each in self.problems)
+        return InputError(f"The model {name} has {len(self.problems)} problems:{lines}")
 
 
 def _tensor_problems(module: nn.Module) -> Iterator[str]:
@@ -50,10 +56,23 @@ def _tensor_problems(module: nn.Module) -> Iterator[str]:
     known = {name: each for name, each in module.named_parameters() if name not in lazy}
     if broken := [name for name, each in known.items() if not each.isfinite().all()]:
         yield f"It has NaN or infinity in {listed(broken)}."
-    if odd := [name for name, each in known.items() if each.requires_grad and not each.is_floating_point()]:
-        yield f"It trains tensors that are not real numbers: {listed(odd)}."
     if not any(each.requires_grad for each in module.parameters()):
         yield "It has nothing to train. Set requires_grad on its head."
+
+
+def _layer_problems(module: nn.Module) -> Iterator[str]:
+    for name, layer in module.named_modules():
+        if layer._backward_hooks or layer._backward_pre_hooks:
+            yield f"{_layer(name, layer)} has a backward hook, which FedPAC's gradients would pass over. Remove it."
+        if "SpectralNorm" in "".join(type(each).__name__ for each in (layer, *layer._forward_pre_hooks.values())):
+            yield f"{_layer(name, layer)} is a spectral norm, whose iteration stops in evaluation mode. Remove it."
+
+
+def _is_other_in_training(module: nn.Module, learning: Collection[str], form: Form, rows: Tensor) -> bool:
+    training = copy.deepcopy(module)
+    for name, each in training.named_modules():
+        each.training = name in learning
+    return not torch.allclose(training(form.given(rows)), module(form.given(rows)), atol=1e-5)
 
 
 def _settle_modes(module: nn.Module, verdict: Verdict, may_mix: bool) -> None:
@@ -82,10 +101,7 @@ def _settle_modes(module: nn.Module, verdict: Verdict, may_mix: bool) -> None:
                 "Set track_running_stats=False."
             )
     if dropping:
-        verdict.notes.append(
-            f"Dropout is off in {listed(dropping)}. FedPAC runs a model in evaluation mode, in training and in the "
-            "attacks alike, so that no luck of a mask passes for privacy."
-        )
+        verdict.notes.append(f"Dropout is off in {listed(dropping)}. {_EVALUATION}")
     if frozen := [name for name, each in layers.items() if isinstance(each, _BatchNorm) and name not in learning]:
         verdict.notes.append(f"The running statistics of {listed(frozen)} are frozen, and no site updates them.")
 
@@ -148,30 +164,60 @@ def _first_to_differ(ours: list[tuple[str, Tensor]], theirs: list[tuple[str, Ten
     return ours[differs.index(True)][0] if differs[-1] else None
 
 
-def _behaviour_problems(module: nn.Module, form: Form, rows: Tensor, verdict: Verdict, may_mix: bool) -> Iterator[str]:
-    before = {name: each.clone() for name, each in module.state_dict().items()}
+def _batch_problems(module: nn.Module, form: Form, rows: Tensor, verdict: Verdict, may_mix: bool) -> Iterator[str]:
     others = torch.cat([rows[:1], 3 * probe(rows.shape[1], seed=1)[1:] + 1])
     first, again, among_others = (_first_outputs(module, form.given(each)) for each in (rows, rows, others))
-    after = module.state_dict()
-    if changed := [key for key, each in before.items() if not each.nan_to_num().equal(after[key].nan_to_num())]:
-        yield f"A pass changes {listed(changed)}, so what is computed from records would leave a site unprotected."
-    elif layer := _first_to_differ(first, again):
+    if layer := _first_to_differ(first, again):
         yield f"{layer} is random even in evaluation mode. Make that depend on self.training."
     elif layer := _first_to_differ(first, among_others):
         verdict.mixes = True
         if not may_mix and not any(each.startswith(layer) for each in verdict.problems):
             yield f"{layer} mixes the records of a batch, so none has a gradient of its own to clip or to attack."
+    else:
+        for count in (1, _OTHER_BATCH):
+            batch = torch.cat([rows[:1], probe(rows.shape[1], 2, count - 1)])
+            try:
+                is_alike = not _first_to_differ(first[-1:], _first_outputs(module, form.given(batch))[-1:])
+            except Exception:
+                is_alike = False
+            if not is_alike:
+                yield (
+                    f"In a batch of {count} it fails, or treats a record otherwise. It must do the same whatever the "
+                    "batch's size: write flatten(1), and not squeeze()."
+                )
+                return
+
+
+def _changed(before: dict[str, Tensor], module: nn.Module) -> list[str]:
+    after = dict(module.named_buffers())
+    return [name for name, each in before.items() if name not in after or not is_same(each, after[name])]
 
 
 def validate(
     module: nn.Module, forms: Sequence[Form], features: int, classes: int | None, verdict: Verdict, may_mix: bool
-) -> Form | None:
-    """Check FedPAC's own copy of a module and settle its modes. Return how it takes its records, if it does."""
-    verdict.problems += _tensor_problems(module)
+) -> Trace | None:
+    """Check FedPAC's own copy of a module and settle its modes. Return one pass of it, if it takes the records."""
+    verdict.problems += [*_tensor_problems(module), *_layer_problems(module)]
+    training = [name for name, each in module.named_modules() if each.training and not isinstance(each, _KNOWN_MODES)]
     _settle_modes(module, verdict, may_mix)
-    rows = probe(features)
+    rows, before = probe(features), {key: x.clone() for key, x in module.named_buffers() if not nn.parameter.is_lazy(x)}
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        if form := _fitting_form(module, forms, rows, verdict):
-            verdict.problems += _output_problems(module(form.given(rows)), classes)
-            verdict.problems += list(_behaviour_problems(module, form, rows, verdict, may_mix))
-    return form
+        if not (form := _fitting_form(module, forms, rows, verdict)):
+            return None
+        verdict.problems += _output_problems(module(form.given(rows)), classes)
+        if changed := _changed(before, module):
+            verdict.problems.append(
+                f"A pass changes {listed(changed)}, so what is computed from records would leave a site unprotected."
+            )
+            return None
+        verdict.problems += list(_batch_problems(module, form, rows, verdict, may_mix))
+        trace = Trace.of(module, form, rows)
+        if trace.cut:
+            verdict.problems.append(
+                f"Its output depends on the records through {trace.cut!r}, which passes no slope, so the attacks would "
+                "be blind there and the leakage would look too low. Freeze layers with requires_grad_(False) in place "
+                "of detach or no_grad, and give one-hot categories to a linear layer in place of an embedding."
+            )
+        if not verdict.problems and _is_other_in_training(module, training, form, rows):
+            verdict.notes.append(f"The model acts otherwise in training mode, as with dropout. {_EVALUATION}")
+    return trace

@@ -55,8 +55,8 @@ def _of_attackers(setting: Setting, leakage: Leakage, dp: DifferentialPrivacy) -
 def _of_model(network: Network) -> Iterator[str]:
     if not network.starts_linear:
         yield (
-            "The model does not begin with a trained linear layer, so no attack could read records straight out of "
-            "it. Attacks on such models are less well tried: give epsilon the more weight."
+            "The attacks that read records out of a first linear layer were not run, as the model does not begin "
+            "with a plain one. Others may adapt them and do better: give epsilon the more weight."
         )
     if network.fingerprint:
         yield "Any weights that the model starts from are taken to be public, and not learnt from these records."
