@@ -80,7 +80,7 @@ def test_minibatches_are_poisson_and_divided_by_their_expected_size(tmp_path, se
 
 
 def test_attacking_captured_uploads_gives_the_audited_leakage(tmp_path, seeded, monkeypatch):
-    runs, plan = 24, plan_for("gaussian:clip=1,multiplier=0.1", (2, 2), rate=0.2)
+    runs, plan = 20, plan_for("gaussian:clip=1,multiplier=0.1", (8, 8), model="mlp:16", rate=0.2)
     grids = [captured(tmp_path / str(run), plan, seed=run) for run in range(runs)]
     simulate = Run.simulate
 
@@ -105,6 +105,8 @@ def test_attacking_captured_uploads_gives_the_audited_leakage(tmp_path, seeded, 
     audited = audit()
     monkeypatch.setattr(Run, "simulate", from_the_wire)
     real = audit()
-    for name, expected in audited.attackers.items():
-        assert 0.15 < expected.mean < 0.9 and real.attackers[name].mean != expected.mean
-        assert real.attackers[name].mean == pytest.approx(expected.mean, abs=0.08)
+    # About three standard errors of the difference. Half the noise would raise the informed attacker's score by 0.06.
+    for name, tolerance in (("server", 0.18), ("informed", 0.045)):
+        expected = audited.attackers[name]
+        assert 0.2 < expected.mean < 0.9 and real.attackers[name].mean != expected.mean
+        assert real.attackers[name].mean == pytest.approx(expected.mean, abs=tolerance)
