@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from fedpac import checks
 from fedpac.api.arrays import Gradients, as_array, as_box, as_labels
 from fedpac.attacks import stand_ins
+from fedpac.attacks.categories import find_groups
 from fedpac.attacks.labels import OutputLayer, size_by_rank
 from fedpac.attacks.pixels import Pixels
 from fedpac.attacks.prior import Prior
@@ -148,7 +149,8 @@ class _Evidence:
             fitted = stand_ins.invented(network.features, classes, limits, pixels)
         else:
             fitted, held_out = hold_out(known)
-        prior = Prior.fit(stand_ins.for_every_class(fitted, classes), limits, (), engine.device, pixels)
+        one_hot = [] if pixels else find_groups(fitted.features)
+        prior = Prior.fit(stand_ins.for_every_class(fitted, classes), limits, one_hot, engine.device, pixels)
         return cls(engine, network, weights, sides, sent, prior, held_out, _variances(noise_std, len(sent)), warn)
 
     def uploads(self) -> Iterator[Parameters]:

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedpac.attacks.categories import Group
+from fedpac.attacks.categories import Group, rises_of
 from fedpac.data.split import Records
 
 _MOST_LEVELS = 8  # Of a number.
@@ -41,8 +41,9 @@ class Levels:
         found: list[tuple[NDArray[np.intp], NDArray[np.float32], NDArray[np.intp]]] = []  # Features, rises, levels.
         for span, own in groups:
             bases[span], is_discrete[span] = own, True
-            held = (values[:, span] - bases[span]).argmax(1)
-            found.append((np.arange(span.start, span.stop), np.ones(len(own), np.float32), held))
+            rises = rises_of((span, own), values)
+            held = ((values[:, span] - bases[span]) / rises).argmax(1)
+            found.append((np.arange(span.start, span.stop), rises, held))
         for feature in np.flatnonzero(~is_discrete):
             seen, held = np.unique(values[:, feature], return_inverse=True)
             if 2 <= len(seen) <= min(_MOST_LEVELS, len(auxiliary) // _RECORDS_PER_LEVEL):
@@ -55,9 +56,9 @@ class Levels:
         for has in (auxiliary.labels == label for label in np.unique(auxiliary.labels)):
             counts = np.concatenate([np.bincount(held[has], minlength=len(rises)) for _, rises, held in found])
             log_shares.append(np.log((counts + 0.5) / (has.sum() + 1)).astype(np.float32))
-        features, rises, _ = zip(*found, strict=True)
-        columns = np.repeat(np.arange(len(found)), [len(each) for each in rises])
-        arrays = (columns, np.concatenate(features), np.concatenate(rises), bases, is_discrete, variances)
+        features, all_rises, _ = zip(*found, strict=True)
+        columns = np.repeat(np.arange(len(found)), [len(each) for each in all_rises])
+        arrays = (columns, np.concatenate(features), np.concatenate(all_rises), bases, is_discrete, variances)
         tensors = [torch.from_numpy(each).to(device) for each in (*arrays, np.array(log_shares))]
         return cls(len(found), *tensors)
 

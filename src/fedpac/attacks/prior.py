@@ -13,6 +13,7 @@ from fedpac.attacks.categories import Categories, Group
 from fedpac.attacks.cells import Cells
 from fedpac.attacks.gaussians import FullGaussians, LowRankGaussians, fit_gaussians
 from fedpac.attacks.levels import Levels
+from fedpac.attacks.mixture import Mixture
 from fedpac.attacks.pixels import Pixels
 from fedpac.data.split import Records
 
@@ -80,7 +81,7 @@ class Prior:
             spread=variance**0.5,
             box=None if box is None else box.to(device),
             levels=Levels.fit(auxiliary, one_hot, device),
-            categories=Categories.of(one_hot, device),
+            categories=Categories.of(one_hot, auxiliary.features, device),
             population=(
                 features[:_MOST_RECORDS].T[None, None].to(device),
                 labels[:_MOST_RECORDS][None, None].to(device),
@@ -110,6 +111,10 @@ class Prior:
     @property
     def has_few_images(self) -> bool:
         return self.pixels is not None and sum(map(len, self.known)) < _RECORDS_PER_PIXEL * self.medians.shape[1]
+
+    @cached_property
+    def mixture(self) -> Mixture:
+        return Mixture.fit([each.records for each in self.cells], self.levels, self.categories)
 
     @property
     def is_large(self) -> bool:

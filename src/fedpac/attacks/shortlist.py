@@ -70,8 +70,8 @@ def _moved(cells: Cells, listed: Tensor, evidence: _Quadratic, categories: Categ
     if categories:
         before = records.lerp(_stacked(cells.nearby_means[homes]), _NOVELTY)
         chances = categories.posterior(before, evidence.linear, evidence.curvature)
-        means[:, :, categories.features] = chances + categories.bases
-        variances[:, :, categories.features] = chances * (1 - chances)
+        means[:, :, categories.features] = chances * categories.rises + categories.bases
+        variances[:, :, categories.features] = chances * (1 - chances) * categories.rises**2
     return means, variances.sum(2, keepdim=True)
 
 

@@ -1,7 +1,7 @@
 """Each attacker is a suite of members, and in each trial its best member counts."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias
 
@@ -11,6 +11,7 @@ from fedpac.attacks import closed_form, row_space
 from fedpac.attacks.auxiliary import AuxiliaryRecords
 from fedpac.attacks.column_search import ColumnSearch
 from fedpac.attacks.descent import Descent
+from fedpac.attacks.effort import with_budget
 from fedpac.attacks.linearised import Linearised
 from fedpac.attacks.objectives import (
     Balanced,
@@ -24,12 +25,13 @@ from fedpac.attacks.objectives import (
     noise_blind,
 )
 from fedpac.attacks.prior import Prior
+from fedpac.attacks.relaxation import FEW_RECORDS, MANY_RECORDS, Relaxation
 from fedpac.attacks.shortlist import Shortlist
 from fedpac.attacks.view import SIGNAL_RECORDS, View
 from fedpac.errors import AttackError
 from fedpac.protections.distort import Distort
 from fedpac.protections.own import Own
-from fedpac.sections import Attacker
+from fedpac.sections import Attacker, Budget
 from fedpac.training.client import Client
 
 Member: TypeAlias = Callable[[View], Tensor]
@@ -51,6 +53,17 @@ TOTAL_VARIATION = "total-variation"
 TOTAL_VARIATION_FINE = "total-variation-fine"
 ROWS_APART = "rows-apart"
 ROWS_ALIKE = "rows-alike"
+RELAXATION = "relaxed-columns"
+RELAXATION_RESTARTED = "relaxed-columns-restarted"
+
+
+@dataclass(frozen=True)
+class _AtFaceValue:
+    member: Member
+
+    def __call__(self, view: View) -> Tensor:
+        return self.member(view.at_face_value())
+
 
 _ONE_ROUND_EFFORT = 4
 _FEW_IMAGES = 100
@@ -64,7 +77,7 @@ _SHARED: dict[str, Member] = {
     "gaussian-prior-early": Descent(early_likelihood, steps=24, rate=0.35),
     COLUMN_SEARCH: ColumnSearch(Descent(likelihood, steps=40, rate=0.35)),
     COLUMN_SEARCH_REFINED: ColumnSearch(_refined),
-    EXACT_NORM: lambda view: Descent(exact_norm, steps=150, rate=0.25, doubt=(1.0, 0.03))(view.at_face_value()),
+    EXACT_NORM: _AtFaceValue(Descent(exact_norm, steps=150, rate=0.25, doubt=(1.0, 0.03))),
     NOISE_BLIND: Descent(noise_blind, steps=120, doubt=(0.3, 0.001)),
     ROWS_APART: Descent(likelihood, steps=60, doubt=(0.3, 0.001)),
     ROWS_ALIKE: Descent(likelihood, steps=30, rate=0.35, likeness=0.8),
@@ -88,6 +101,8 @@ SUITES: dict[Attacker, dict[str, Member]] = {
         ROW_SPACE: row_space.RowSpace(),
         POSTERIOR_MEAN_CAUTIOUS: _by_entry(entry_likelihood, rate=0.2, doubt=(80, 5), softness=0.1, averaged=0.3),
         TOTAL_VARIATION_FINE: _by_entry(Balanced(), steps=80, rate=1, doubt=(3, 0.1), prior_weight=0.03, smoothness=3),
+        RELAXATION: Relaxation(MANY_RECORDS, steps=150),
+        RELAXATION_RESTARTED: Relaxation(FEW_RECORDS, steps=80, restarts=3),
         **_SHARED,
     },
     "informed": {
@@ -118,13 +133,13 @@ CORE: dict[Attacker, tuple[str, ...]] = {
 _READ_FIRST_LAYER = {CLOSED_FORM, SHORTLIST, ROW_SPACE, LINEARISED, "whitened-coarse", "whitened", "whitened-fine"}
 
 
-def for_clean_uploads(attacker: Attacker, client: Client) -> tuple[str, ...]:
+def for_clean_uploads(attacker: Attacker, prior: Prior, client: Client) -> tuple[str, ...]:
     """The members that run on unprotected uploads for the pictures, and for the server's control."""
     if attacker == "server":
-        members: tuple[str, ...] = (GAUSSIAN_PRIOR_LONG, "whitened", "whitened-fine")
+        members: tuple[str, ...] = (GAUSSIAN_PRIOR_LONG, "whitened", "whitened-fine", RELAXATION)
     else:
         members = (CLOSED_FORM, ROWS_APART) if client.schedule.rows > 1 else (CLOSED_FORM,)
-    return _fitting(members, client) or (GAUSSIAN_PRIOR_LONG,)
+    return applicable(members, prior, client) or (GAUSSIAN_PRIOR_LONG,)
 
 
 def _fitting(members: Iterable[str], client: Client) -> tuple[str, ...]:
@@ -139,25 +154,24 @@ def _has_row_space(client: Client) -> bool:
 def for_one_round(prior: Prior, client: Client, is_clean: bool) -> dict[str, Member]:
     """The server's members that could win on one captured gradient. The first is for when no rehearsal can tell.
 
-    An audit replays every round in each step, so here a descent can afford more of them.
+    An audit replays every round in each step, so here a member can afford more of them.
     """
     if is_clean:
         names = [BALANCED] if prior.pixels else ["whitened-fine", GAUSSIAN_PRIOR_LONG]
     else:
         names = [POSTERIOR_MEAN, POSTERIOR_MEAN_CAUTIOUS]
+    names = [*applicable((RELAXATION_RESTARTED, RELAXATION), prior, client), *names]
     if prior.has_few_images:
         place = len(names) if sum(map(len, prior.known)) > _FEW_IMAGES else 0
         names.insert(place, TOTAL_VARIATION_FINE if is_clean else TOTAL_VARIATION)
     members = {name: SUITES["server"][name] for name in _fitting(names, client)}
-    longer = {
-        name: replace(each, steps=_ONE_ROUND_EFFORT * each.steps) if isinstance(each, Descent) else each
-        for name, each in members.items()
-    }
+    longer = {name: with_budget(each, _ONE_ROUND_EFFORT) for name, each in members.items()}
     return longer | ({ROW_SPACE: SUITES["server"][ROW_SPACE]} if _has_row_space(client) else {})
 
 
 def applicable(members: Iterable[str], prior: Prior, client: Client) -> tuple[str, ...]:
     is_noisy = client.protection.adds_noise
+    is_table = prior.levels and client.network.starts_linear
     needs = {
         ROW_SPACE: not is_noisy and _has_row_space(client),
         BALANCED: not client.network.starts_linear,
@@ -166,6 +180,8 @@ def applicable(members: Iterable[str], prior: Prior, client: Client) -> tuple[st
         **dict.fromkeys((LINEARISED, POSTERIOR_MEAN, POSTERIOR_MEAN_CAUTIOUS), is_noisy),
         COLUMN_SEARCH: prior.levels and not prior.is_dense,
         COLUMN_SEARCH_REFINED: prior.levels and prior.is_dense,
+        RELAXATION: is_table,
+        RELAXATION_RESTARTED: is_table and client.samples <= client.network.layout.blocks[0].shape[0],
         SHORTLIST: prior.is_large,
         EXACT_NORM: client.protection.find(Distort),
         NOISE_BLIND: client.protection.find(Own),
@@ -182,6 +198,11 @@ class Suite:
     members: tuple[str, ...]
     blind: str  # One of `blind.KINDS`.
     classes: tuple[int, ...] = ()  # Those that the informed attacker goes after. Empty for all.
+    budget: float = 1  # What the members' usual steps are multiplied by.
+    ladder: Budget | None = None  # How the pilot came to that.
+
+    def member(self, name: str) -> Member:
+        return with_budget(SUITES[self.attacker][name], self.budget)
 
     def most_replayed(self, prior: Prior) -> int:
         """The most auxiliary records that any of the members replays at once."""
@@ -189,7 +210,9 @@ class Suite:
         for name in self.members:
             member = SUITES[self.attacker][name]
             member = member.descent if isinstance(member, ColumnSearch) else member
-            if isinstance(member, Descent) and isinstance(member.objective, Whitened):
+            if isinstance(member, Relaxation) or (
+                isinstance(member, Descent) and isinstance(member.objective, Whitened)
+            ):
                 counts.append(prior.population[1].shape[2])
             elif isinstance(member, AuxiliaryRecords | Shortlist) or (isinstance(member, Descent) and member.start):
                 counts += [len(candidates.centres) for candidates in prior.cells + prior.smoothed]
@@ -200,7 +223,7 @@ class Suite:
         whole = view.one_row_each()  # A person's like rows leak together what no one of them would.
 
         def run(name: str) -> Tensor:
-            member = SUITES[self.attacker][name]
+            member = self.member(name)
             if whole is view or name in (ROWS_APART, ROWS_ALIKE):
                 return member(view)
             moves = (member(whole) - whole.blind).repeat_interleave(view.client.schedule.rows, 3)

@@ -63,6 +63,13 @@ class View:
         return self.signal.shape[1]
 
     @property
+    def uploads(self) -> Uploads:
+        """The server's observation."""
+        if not isinstance(self.observation, Uploads):
+            raise TypeError("The informed attacker has one observation for each record.")
+        return self.observation
+
+    @property
     def alone(self) -> Remainders | WrittenOut:
         """The informed attacker's observation."""
         if isinstance(self.observation, Uploads):

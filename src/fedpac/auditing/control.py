@@ -3,12 +3,17 @@
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import replace
 
-from fedpac.attacks.suite import GAUSSIAN_PRIOR, ROWS_APART, for_clean_uploads
+import torch
+
+from fedpac.attacks.blind import CLASS_MEDIANS
+from fedpac.attacks.suite import GAUSSIAN_PRIOR, ROWS_APART, Suite, for_clean_uploads
 from fedpac.auditing.bench import Bench
 from fedpac.auditing.selection import core_suite, pilot_trials
+from fedpac.auditing.staging import stage
 from fedpac.auditing.trials import Trials, run_trials
+from fedpac.models.factors import inner
 from fedpac.protections.chain import UNPROTECTED
-from fedpac.sections import LEAST_CONTROL, LEAST_SERVER_LEAD, Attacker, Control
+from fedpac.sections import LEAST_CONTROL, LEAST_SERVER_LEAD, MOST_REPLAY_ERROR, Attacker, Control
 from fedpac.seeds import Seed
 from fedpac.training.setting import Setting
 from fedpac.training.tuning import tune_learning_rate, usual_learning_rate
@@ -25,6 +30,20 @@ def unprotected(bench: Bench, setting: Setting, seed: Seed) -> Setting:
     return tune_learning_rate(bench.engine, bare, bench.data, bench.metric, seed)
 
 
+@torch.inference_mode()
+def replay_error(bench: Bench, bare: Setting, seed: Seed) -> float:
+    """By what share of an upload the attacker's model misses it when given the true records, in a typical round.
+
+    It is rounding, unless the attacker inverts something else than what the client ran: another round's weights, say,
+    or a mean loss in place of a sum.
+    """
+    view, truth = stage((bench.folds or [bench])[0], bare, Suite("server", (), CLASS_MEDIANS), seed, range(1))
+    gap = tuple(map(torch.sub, view.following(truth.records)[1].shares.summed(view.rounds), view.uploads.values))
+    # An upload can vanish, as with an empty minibatch, and then one record's share is the yardstick.
+    squared = inner(gap, gap) / view.uploads.squared_norms.maximum(view.signal)
+    return float(squared.sqrt().nan_to_num(1.0, 1.0).quantile(0.5))
+
+
 def run_control(bench: Bench, sites: Sequence[Setting], attackers: Set[Attacker], seed: Seed) -> Control:
     """The attacks must work at each of these unprotected sites."""
 
@@ -38,7 +57,8 @@ def run_control(bench: Bench, sites: Sequence[Setting], attackers: Set[Attacker]
     descent = ROWS_APART if client.schedule.rows > 1 else GAUSSIAN_PRIOR
     informed, lead = min(float(each.means().min()) for each in attack("informed", (descent,))), None
     if attackers == {"server"}:
-        runs = attack("server", for_clean_uploads("server", client))
+        runs = attack("server", for_clean_uploads("server", bench.prior, client))
         lead = min(float(each.means()[0] - each.floor.mean()) for each in runs)
-    passed = informed >= LEAST_CONTROL and (lead is None or lead >= LEAST_SERVER_LEAD)
-    return Control(passed=passed, informed=informed, server_over_floor=lead)
+    missed = max(replay_error(bench, bare, seed) for bare in sites)
+    passed = informed >= LEAST_CONTROL and (lead is None or lead >= LEAST_SERVER_LEAD) and missed <= MOST_REPLAY_ERROR
+    return Control(passed=passed, informed=informed, server_over_floor=lead, replay_error=missed)

@@ -33,7 +33,10 @@ def collect_examples(evidence: Sequence[Evidence], bare: Setting) -> tuple[Examp
     if evidence[0].setting == bare:
         jobs = list(evidence)
     else:
-        suites = [replace(each.suite, members=for_clean_uploads(each.suite.attacker, bare.client)) for each in evidence]
+        suites = [
+            replace(each.suite, members=for_clean_uploads(each.suite.attacker, bench.prior, bare.client))
+            for each in evidence
+        ]
         jobs = [replace(each, setting=bare, suite=suite) for each, suite in zip(evidence, suites, strict=True)]
         jobs += evidence
     trials = list(bench.engine.map(_first_trial, jobs, keep=False))

@@ -6,13 +6,14 @@ from typing import Literal
 
 from fedpac import defaults
 from fedpac.auditing.bench import Bench
+from fedpac.auditing.budget import grow_budget
 from fedpac.auditing.control import run_control, unprotected
 from fedpac.auditing.leakage import Evidence, at_site, summarise
 from fedpac.auditing.selection import choose_suite
 from fedpac.auditing.utility import Comparison
 from fedpac.protections.chain import Chain
 from fedpac.protections.vouching import can_vouch
-from fedpac.sections import Attacker, Caps, Leakage, Site, Standing, UtilityLoss
+from fedpac.sections import PLAINLY_LEAKY, Attacker, Caps, Leakage, Site, Standing, UtilityLoss
 from fedpac.seeds import Seed
 from fedpac.training.setting import Setting
 
@@ -59,13 +60,14 @@ class Findings:
         if any(each.exceeds(cap) for each in here):
             return "exceeded"
         is_sound = is_evidence(self.setting, [each.suite.attacker for each in here])
-        holds = is_sound and self.leakage.control.passed and all(each.holds(cap) for each in here)
+        holds = is_sound and self.leakage.can_reassure and all(each.holds(cap) for each in here)
         return "holds" if holds else "inconclusive"
 
     def status(self, caps: Caps | None) -> AuditStatus:
         """Judged by the leakage and utility caps, if there are any."""
         if caps is None:
-            return "measured" if self.leakage.control.passed else "inconclusive"
+            is_telling = self.leakage.can_reassure or self.leakage.mean >= PLAINLY_LEAKY
+            return "measured" if self.leakage.control.passed and is_telling else "inconclusive"
         if self.comparison and self.comparison.exceeds(caps.max_utility_loss):
             return "exceeded"
         standing = self.standing(caps.max_leakage)
@@ -105,8 +107,9 @@ def gather_evidence(
     """Attack each of these sites. With a `cap`, stop once it is decided."""
     evidence, progress = [], bench.engine.progress
     for attacker in attacked(trials, targets[0].client.protection):
-        progress.stage(f"Choosing the {attacker} attacker's members")
-        suite = choose_suite(bench, sites_for_pilot(targets, attacker), attacker, seed.child("pilot"))
+        progress.stage(f"Choosing the {attacker} attacker's members and budget")
+        sites, pilot = sites_for_pilot(targets, attacker), seed.child("pilot")
+        suite = grow_budget(bench, sites, choose_suite(bench, sites, attacker, pilot), pilot)
         planned = trials[attacker]
         where = f" at each of {len(targets)} sites" if len(targets) > 1 else ""
         progress.stage(f"Attacking {'up to ' if cap else ''}{planned} runs{where} as the {attacker} attacker")

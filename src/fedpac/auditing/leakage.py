@@ -91,6 +91,7 @@ def _summary(sites: Sequence[Evidence]) -> ServerLeakage | InformedLeakage:
         "exposed": max(each.trials.exposed_share() for each in sites),
         "members": worst.suite.members,
         "blind_guess": worst.suite.blind,
+        "budget": worst.suite.ladder,
     }
     if worst.suite.attacker == "server":
         return ServerLeakage.model_validate(shared | {"floor": max(each.trials.floor.mean() for each in sites)})

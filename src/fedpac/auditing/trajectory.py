@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from fedpac.attacks.descent import Descent
-from fedpac.attacks.suite import SUITES, Suite
+from fedpac.attacks.suite import Suite
 from fedpac.auditing.bench import Bench
 from fedpac.auditing.distortion import finite
 from fedpac.auditing.run import Run
@@ -36,7 +36,7 @@ def _follow(bench: Bench, setting: Setting, suite: Suite, seed: Seed, trials: ra
     view, truth = run.server_view(suite.blind), run.everyone.truth
     bare, uploads = setting.with_client(protection=UNPROTECTED).attacked, flattened(run.reading.centre)
 
-    member = SUITES["server"][suite.members[0]] if suite.members else lambda view: view.blind
+    member = suite.member(suite.members[0]) if suite.members else lambda view: view.blind
     errors, residuals = [], []
     for records in member.iterates(view) if isinstance(member, Descent) else [member(view)]:
         if not records.isfinite().all():

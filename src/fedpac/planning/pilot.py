@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from fedpac.attacks.suite import Suite
 from fedpac.auditing.bench import Bench
+from fedpac.auditing.budget import grow_budget
 from fedpac.auditing.findings import sites_for_pilot
 from fedpac.auditing.selection import choose_suite
 from fedpac.planning.goal import Goal
@@ -37,7 +38,7 @@ def _choose_members(bench: Bench, goal: Goal, ladder: list[Setting], attacker: A
     """Beside the informed attacker, who knows more, the server is only tried where it is strongest."""
     rungs = _probed(attacker, ladder)[-1 if "informed" in goal.attackers else 0 :]
     sites = [site for rung in rungs for site in sites_for_pilot(rung.each_target(), attacker)]
-    return choose_suite(bench, sites, attacker, seed)
+    return grow_budget(bench, sites, choose_suite(bench, sites, attacker, seed), seed)
 
 
 def _probe(bench: Bench, goal: Goal, suite: Suite, setting: Setting, seed: Seed) -> Probe:

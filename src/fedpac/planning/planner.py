@@ -24,6 +24,8 @@ from fedpac.training.reference import Reference
 from fedpac.training.setting import Setting
 
 _WEAK_ATTACKS = "the attacks are weak even without protection, so they cannot vouch for it"
+_NO_REPLAY = "the attacks' model of training does not give the real uploads, so they cannot vouch for it"
+_STILL_GAINING = "an attack was still gaining when its budget ran out, so the leakage may be higher than measured"
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,11 +73,13 @@ def _search(bench: Bench, goal: Goal, recipe: Setting, reference: Reference, tes
     status: PlanStatus = "certified"
     reason: str | None = None
     if not findings.leakage.control.passed:
-        status, reason = "inconclusive", _WEAK_ATTACKS
+        status, reason = "inconclusive", _WEAK_ATTACKS if findings.leakage.control.replays else _NO_REPLAY
     elif not certificate.passed:
         status, reason = "not_certified", f"it {certificate.candidates[0].outcome.replace(' ', ' the ')} cap"
     elif not is_evidence(findings.setting, goal.attackers):
         status, reason = "inconclusive", vouching.REASON
+    elif findings.leakage.still_gaining:
+        status, reason = "inconclusive", _STILL_GAINING
     return Searched(
         goal,
         forecast,
@@ -126,6 +130,10 @@ def find_plan(
     elif best.reason == _WEAK_ATTACKS:
         cure = "Use --attacker both." if best.goal.attackers == ("server",) else "Try another --model."
         advice = (f"{_WEAK_ATTACKS.capitalize()}. {cure}",)
+    elif best.reason == _NO_REPLAY:
+        advice = (f"{_NO_REPLAY.capitalize()}. Check that the model gives the same output for the same input.",)
+    elif best.reason == _STILL_GAINING:
+        advice = (f"{_STILL_GAINING.capitalize()}. Ask for more noise, with a lower --max-leakage or --max-epsilon.",)
     elif best.reason:
         advice = (
             f"{best.goal.family.name} is not certified: {best.reason}. Lead the chain with gaussian, and cap it with "

@@ -8,12 +8,11 @@ from fedpac import rounding
 from fedpac.report import comparison
 from fedpac.results.kinds import Audit, Measured, Plan, Result, TrainingRun
 from fedpac.rounding import per_hundred, percent
-from fedpac.sections import GOOD_RUN_SHARE, Caps
+from fedpac.sections import GOOD_RUN_SHARE, MOST_BUDGET, PLAINLY_LEAKY, Caps
 from fedpac.terminal_text import printable
 
 _WEAK_EPSILON = 3.0
 _EMPTY_EPSILON = 20.0
-_PLAINLY_LEAKY = 0.3
 _WIDTH = 100
 _SERVER_ALONE = "the server's attack, without the stronger informed one,"
 
@@ -91,7 +90,31 @@ def _open_questions(result: Measured, caps: Caps) -> str:
     return f"{' and '.join(names) or 'leakage'} cap{'s' if len(names) > 1 else ''}"
 
 
+def _gaining(result: Measured) -> str:
+    names = result.leakage.still_gaining
+    return (
+        f"The {' and the '.join(names)} attack{'s were' if len(names) > 1 else ' was'} still gaining at {MOST_BUDGET} "
+        "times the usual steps, so a longer one may get closer than was measured."
+    )
+
+
+def _out_of_budget(result: Measured) -> Verdict:
+    return Verdict(
+        "Inconclusive",
+        "bad",
+        f"{_gaining(result)} The attacks got {percent(result.leakage.mean)} closer to a record than a blind guess "
+        "does, and that is no upper limit. Do not treat this setting as safe.",
+    )
+
+
 def _failed_control(result: Measured) -> Verdict:
+    if not result.leakage.control.replays:
+        return Verdict(
+            "Inconclusive",
+            "bad",
+            "The control failed: given the true records, the attacks' model of training does not give the real "
+            "uploads, so a low figure is no evidence of privacy. Do not treat this setting as safe.",
+        )
     return Verdict(
         "Inconclusive",
         "bad",
@@ -106,6 +129,8 @@ def _of_plan(plan: Plan) -> Verdict:
         return Verdict("Certified", "good", _promise(plan, plan.caps))
     if not plan.leakage.control.passed:
         return _failed_control(plan)
+    if plan.status == "inconclusive" and plan.leakage.still_gaining:
+        return _out_of_budget(plan)
     if plan.status == "inconclusive":
         return Verdict(
             "Inconclusive",
@@ -129,8 +154,11 @@ def _of_audit(audit: Audit) -> Verdict:
         return Verdict("Exceeded", "bad", broken + _finding(audit))
     if not audit.leakage.control.passed:
         return _failed_control(audit)
+    if audit.leakage.still_gaining:
+        measured = Verdict("Measured, not certified", "bad", f"{_finding(audit)} {_gaining(audit)}")
+        return measured if audit.status == "measured" else _out_of_budget(audit)
     if audit.caps is None:
-        tone: Literal["bad", "neutral"] = "bad" if audit.leakage.upper >= _PLAINLY_LEAKY else "neutral"
+        tone: Literal["bad", "neutral"] = "bad" if audit.leakage.upper >= PLAINLY_LEAKY else "neutral"
         return Verdict("Measured, not certified", tone, _finding(audit))
     if audit.status == "holds":
         return Verdict("The plan holds", "good", _promise(audit, audit.caps))

@@ -6,7 +6,7 @@ from fedpac.models.network import Network
 from fedpac.protections.distort import Distort
 from fedpac.protections.own import Own
 from fedpac.protections.vouching import can_vouch
-from fedpac.sections import GOOD_RUN_SHARE, DifferentialPrivacy, Leakage, Scope
+from fedpac.sections import GOOD_RUN_SHARE, MOST_BUDGET, DifferentialPrivacy, Leakage, Scope
 from fedpac.training.setting import Setting
 from fedpac.training.transcript import hiding_peers
 
@@ -38,6 +38,8 @@ def _of_epsilon(setting: Setting, dp: DifferentialPrivacy) -> Iterator[str]:
 def _of_attackers(setting: Setting, leakage: Leakage, dp: DifferentialPrivacy) -> Iterator[str]:
     """The warnings that come first."""
     protection = setting.client.protection
+    for name in leakage.still_gaining:
+        yield f"The {name} attacker was still gaining at {MOST_BUDGET} times its usual steps, so it may get more."
     if not leakage.informed:
         if protection.is_encrypted:
             yield "No attack was run. A site, which holds the key and sees the sum, may rebuild other sites' records."

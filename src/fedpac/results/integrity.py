@@ -22,7 +22,7 @@ def contradiction(plan: Plan) -> str | None:
     bounds = [leakage, *leakage.attackers.values(), *(leakage.informed.by_class.values() if leakage.informed else ())]
     if len(plan.sites) != plan.training.clients or samples != max(counts) or (is_one_pool and min(counts) != samples):
         return "its sites are not those that were measured"
-    if max(each.upper for each in bounds) > plan.caps.max_leakage or not leakage.control.passed:
+    if max(each.upper for each in bounds) > plan.caps.max_leakage or not leakage.can_reassure:
         return "its leakage breaks the cap or the control"
     if not (plan.utility_loss.meets(plan.caps.max_utility_loss) and plan.caps.allows(plan.dp.record_epsilon)):
         return "its utility loss or its epsilon breaks a cap"

@@ -24,6 +24,12 @@ LEAST_CONTROL = 0.3
 """What the informed attacker must score in every class on unprotected uploads."""
 LEAST_SERVER_LEAD = 0.1
 """By how much a server that attacks alone must beat its floor on unprotected uploads."""
+MOST_REPLAY_ERROR = 0.01
+"""By what share of an unprotected upload the attacker's model may miss it, when given the true records."""
+MOST_BUDGET = 8
+"""The most that an attack's usual steps are multiplied by."""
+PLAINLY_LEAKY = 0.3
+"""Leakage that no reader would take for safe."""
 
 
 class Section(BaseModel):
@@ -51,10 +57,25 @@ class ClassLeakage(Section):
     trials: NonNegativeInt
 
 
+class BudgetPoint(Section):
+    factor: PositiveFloat
+    leakage: Share  # The mean of the pilot's trials, in the worst class.
+
+
+class Budget(Section):
+    """How far the pilot multiplied an attacker's usual steps, and what each doubling gained."""
+
+    factor: PositiveInt
+    settled: bool  # False where the last doubling that is allowed still gained.
+    trials: PositiveInt
+    curve: Annotated[tuple[BudgetPoint, ...], Field(min_length=1)]
+
+
 class AttackerLeakage(TrialBound):
     exposed: Share
     members: tuple[str, ...]
     blind_guess: str | None
+    budget: Budget | None = None
 
 
 class ServerLeakage(AttackerLeakage):
@@ -72,6 +93,11 @@ class Control(Section):
     passed: bool
     informed: Share
     server_over_floor: float | None
+    replay_error: NonNegativeFloat | None = None
+
+    @property
+    def replays(self) -> bool:
+        return self.replay_error is None or self.replay_error <= MOST_REPLAY_ERROR
 
 
 class Leakage(TrialBound):
@@ -88,6 +114,16 @@ class Leakage(TrialBound):
         """Those that the result speaks of."""
         both: dict[Attacker, AttackerLeakage | None] = {"server": self.server, "informed": self.informed}
         return {name: each for name, each in both.items() if each}
+
+    @property
+    def still_gaining(self) -> tuple[Attacker, ...]:
+        """The attackers whose budget ran out first, so that their figures may be too low."""
+        return tuple(name for name, each in self.attackers.items() if each.budget and not each.budget.settled)
+
+    @property
+    def can_reassure(self) -> bool:
+        """Whether a low figure would mean anything."""
+        return self.control.passed and not self.still_gaining
 
 
 class UtilityLoss(Bound):

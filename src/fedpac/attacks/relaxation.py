@@ -1,0 +1,153 @@
+"""The server's attack on the records of a table.
+
+A descent on the records stalls, because categories and ReLU masks are both discrete. This search moves a noisy
+*sighting* of each record instead, and replays the mixture prior's posterior mean for that sighting. So categories are
+soft where the uploads say little, and harden as the misfit falls. The misfit also piles up from step to step, so what
+the candidates keep failing to explain pushes ever harder. The late candidates of all restarts are pooled.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fedpac.attacks.misfit import Metric, Misfit
+from fedpac.attacks.pooling import pooled
+from fedpac.attacks.prior import Prior, class_spans
+from fedpac.attacks.view import View
+from fedpac.models.factors import Parameters, inner
+from fedpac.training.client import Update
+
+_REFRESH = 10  # Steps between readings of the misfit's level and of the curvature.
+_FURTHEST_PUSH = 4.0  # In deviations of a sighting.
+_LEAST_CURVATURE = 0.3  # In a feature's own units. Even a record that no upload shows must move.
+_CURVATURE_POWER = 0.89  # Under 1, it draws the features' curvatures together.
+_CROWDING_POWER = 0.7
+_FEWEST = 0.15  # Records per direction of the errors, for the crowding.
+_POOLED_SHARE = 0.3  # Of a restart's steps, at its end.
+_DRAWS = 8  # From each restart.
+_RANKING_LEVEL = 0.05  # Of the misfit, for comparing draws.
+
+
+@dataclass(frozen=True)
+class Tempering:
+    """A pair is annealed from its first number to its second."""
+
+    doubt: tuple[float, float]  # The misfit's assumed level, over the one that is measured.
+    error_floor: tuple[float, float]  # See `Misfit`.
+    input_floor: tuple[float, float]
+    softness: tuple[float, float]  # Of the ReLU masks, in units of the prior's spread.
+    sureness: tuple[float, float]  # The precision of a sighting, over the likelihood's curvature.
+    heat: tuple[float, float]  # The variance of the sightings' jitter, over their own.
+    noise_heat: float  # What is added to it where noise is all of the misfit. It turns the search into a sampler.
+    rate: float
+    pull: float  # Of a sighting towards its posterior mean, over the rate.
+    memory: float  # The share of the piled-up misfit that a step keeps.
+    later_weight: float  # Of the layers after the first.
+
+
+MANY_RECORDS = Tempering(
+    (1.2, 0.55), (1.6, 0.12), (0.6, 0.12), (0.31, 0.13), (0.13, 0.08), (0.03, 0.07), 0.3, 0.17, 0.5, 0.8, 0.5
+)
+FEW_RECORDS = Tempering(
+    (3.5, 0.7), (1.7, 0.7), (0.8, 0.13), (0.83, 0.26), (0.034, 0.056), (0.034, 0.08), 0.3, 0.28, 0.76, 0.75, 0.8
+)
+
+
+def _annealed(pair: tuple[float, float], done: float) -> float:
+    return pair[0] * math.pow(pair[1] / pair[0], done)
+
+
+def _replayed(view: View, records: Tensor) -> tuple[Update, Parameters]:
+    """Their update, and its misfit."""
+    near, update = view.following(records)
+    return update, tuple(map(torch.sub, update.shares.summed(view.rounds), near.uploads.values))
+
+
+def _normal(generator: torch.Generator, like: Tensor) -> Tensor:
+    """The same draws for every trial, so that a trial does not depend on its chunk."""
+    return torch.randn(like.shape[1:], generator=generator, device="cpu").to(like.device).expand_as(like)
+
+
+@dataclass(frozen=True, eq=False)
+class _Curvature:
+    """The diagonal of the likelihood's Gauss-Newton matrix, as a record's part times a feature's.
+
+    It is the mean square of the slope that a random misfit gives, which takes in every layer, the masks and the clip.
+    """
+
+    by_record: Tensor  # [trial, 1, 1, record]
+    by_feature: Tensor  # [trial, 1, feature, 1]
+
+    @classmethod
+    def of(cls, slope: Tensor, prior: Prior, before: "_Curvature | None") -> "_Curvature":
+        squares = (
+            prior.categories.centred(slope) if prior.categories else slope
+        ).square() * prior.mixture.units + 1e-20
+        by_record = squares.mean(2, keepdim=True)
+        by_feature = (squares / by_record).mean(3, keepdim=True)
+        by_record = by_record.lerp(by_record.mean(3, keepdim=True), 0.1)
+        if before is None:
+            return cls(by_record, by_feature)
+        return cls(before.by_record.lerp(by_record, 0.7), before.by_feature.lerp(by_feature, 0.3))
+
+    def precision(self, share: Tensor, prior: Prior) -> Tensor:
+        return (share * self.by_record * self.by_feature**_CURVATURE_POWER + _LEAST_CURVATURE) / prior.mixture.units
+
+
+@dataclass(frozen=True)
+class Relaxation:
+    tempering: Tempering
+    steps: int  # Of each restart.
+    restarts: int = 1
+
+    def __call__(self, view: View) -> Tensor:
+        """Rebuild the records, as [trial, 1, feature, record]."""
+        expected, generator = Misfit.expected(view.following(view.start)[0]), torch.Generator("cpu").manual_seed(0)
+        draws = [each for _ in range(self.restarts) for each in self._search(view, expected, generator)]
+        metric = self._metric(expected, torch.full_like(view.signal[:, :1], _RANKING_LEVEL), 1.0)
+        misfits = (_replayed(view, each)[1] for each in draws)
+        losses = torch.cat([inner(each, metric.weigh(each)).sum(1, keepdim=True) for each in misfits], 1).abs() + 1e-20
+        if not losses.isfinite().all():  # So that a breakdown is reported.
+            return torch.full_like(view.start, math.nan)
+        weights = (losses.amin(1, keepdim=True) / losses).square()
+        return pooled(torch.cat(draws, 1), weights, view.labels, view.prior.spread)
+
+    def _floors(self, done: float) -> tuple[float, float]:
+        return _annealed(self.tempering.error_floor, done), _annealed(self.tempering.input_floor, done)
+
+    def _metric(self, expected: Misfit, level: Tensor, done: float) -> Metric:
+        doubt = _annealed(self.tempering.doubt, done)
+        return expected.metric(level * doubt, self._floors(done), self.tempering.later_weight)
+
+    def _search(self, view: View, expected: Misfit, generator: torch.Generator) -> Iterator[Tensor]:
+        """One restart's late candidates."""
+        tempering, prior, spans = self.tempering, view.prior, list(class_spans(view.labels))
+        kept = {round((self.steps - 1) * (1 - _POOLED_SHARE * draw / (_DRAWS - 1))) for draw in range(_DRAWS)}
+        records, sightings, level = view.start, view.start.clone(), torch.ones_like(view.signal[:, :1])
+        piled, curvature = tuple(map(torch.zeros_like, view.uploads.values)), None
+        for step in range(self.steps):
+            done = step / max(self.steps - 1, 1)
+            softness = _annealed(tempering.softness, done) * prior.spread
+            update, misfit = _replayed(view, records)
+            if step % _REFRESH == 0:
+                level, noise_share = expected.level(misfit, level, self._floors(done))
+                metric = self._metric(expected, level, done)
+                probe = update.shares.slope_of_inner(metric.colour(tuple(_normal(generator, each) for each in misfit)))
+                curvature = _Curvature.of(update.pull_back(probe, softness), prior, curvature)
+                # Records whose errors are alike all answer the same misfit, so together they would overshoot.
+                crowding = (_FEWEST + records.shape[3] / expected.rank(self._floors(done)[0])) ** _CROWDING_POWER
+                precision = curvature.precision(_annealed(tempering.sureness, done) * crowding, prior)
+                heat = _annealed(tempering.heat, done) + tempering.noise_heat * noise_share**2
+                deviation, jitter = precision.rsqrt(), (heat * tempering.rate * (2 - tempering.rate)).sqrt()
+            for pile, each in zip(piled, misfit, strict=True):
+                pile.lerp_(each, 1 - tempering.memory)
+            slope = update.pull_back(update.shares.slope_of_inner(metric.weigh(piled)), softness)
+            push = slope.mul_(deviation).clamp_(-_FURTHEST_PUSH, _FURTHEST_PUSH).mul_(-tempering.rate)
+            push.addcmul_(_normal(generator, push), jitter)
+            sightings.lerp_(records, tempering.rate * tempering.pull).addcmul_(push, deviation)
+            records = prior.mixture.mean(sightings, precision, spans)
+            if step in kept:
+                yield records
