@@ -10,6 +10,7 @@ import argparse
 import os
 import sys
 import time
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -33,7 +34,7 @@ class Table:
         self.labels = torch.tensor(frame.pop(frame.columns[-1]).str.startswith(">").to_numpy(np.int64))
         parts = [pd.get_dummies(frame[[name]]).to_numpy(float) for name in frame]
         ends = np.cumsum([0, *(part.shape[1] for part in parts)])
-        self.columns = [slice(*each) for each in zip(ends[:-1], ends[1:], strict=True)]
+        self.columns = [slice(*each) for each in pairwise(ends)]
         plain = np.concatenate(parts, 1)
         self.means, self.deviations = plain.mean(0), plain.std(0)
         self.features = torch.tensor((plain - self.means) / self.deviations, dtype=torch.float32)

@@ -157,4 +157,5 @@ def test_reconstruct_finds_the_groups_and_rebuilds_more_records_than_the_table_i
     gradients = {name: each.grad[None] for name, each in model.named_parameters()}
     rebuilt = fedpac.reconstruct(model, gradients, labels[None, :20], (features[20:], labels[20:]), device="cpu")
     truth = features[:20].T[None, None]
-    assert np.median(distances(matched(rebuilt.mT[:, None], truth, labels[None, None, :20]), truth)) < 0.2
+    found = matched(rebuilt.mT[:, None], truth, labels[None, None, :20])
+    assert ((found - truth)[:, :, 1:-1].abs().amax(2) < 0.3).float().mean() >= 0.8

@@ -160,7 +160,8 @@ def for_one_round(prior: Prior, client: Client, is_clean: bool) -> dict[str, Mem
         names = [BALANCED] if prior.pixels else ["whitened-fine", GAUSSIAN_PRIOR_LONG]
     else:
         names = [POSTERIOR_MEAN, POSTERIOR_MEAN_CAUTIOUS]
-    names = [*applicable((RELAXATION_RESTARTED, RELAXATION), prior, client), *names]
+    if relaxations := [] if prior.pixels else list(applicable((RELAXATION_RESTARTED, RELAXATION), prior, client)):
+        names = relaxations[:1] if is_clean else [*names, RELAXATION]
     if prior.has_few_images:
         place = len(names) if sum(map(len, prior.known)) > _FEW_IMAGES else 0
         names.insert(place, TOTAL_VARIATION_FINE if is_clean else TOTAL_VARIATION)
