@@ -1,6 +1,5 @@
 """Other processes that take chunks: FedPAC's own on this machine, or those of a user's executor."""
 
-import inspect
 import os
 import pickle
 import queue
@@ -12,8 +11,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future, wait
 from contextlib import suppress
-from importlib.machinery import ModuleSpec
-from pathlib import Path
 from typing import TypeVar
 
 from fedpac.engine.naming import SOFTWARE
@@ -61,16 +58,6 @@ class Pool(ABC):
         return future.result()
 
 
-def _module_folders() -> list[str]:
-    """Where this process finds modules, and where it once found any, as it does those beside a model's file."""
-    folders = [os.fspath(each) or os.curdir for each in sys.path]
-    for name, module in sys.modules.copy().items():
-        spec = inspect.getattr_static(module, "__spec__", None)  # Any other look-up would load a lazy module.
-        if isinstance(spec, ModuleSpec) and spec.name == name and "." not in name and spec.has_location and spec.origin:
-            folders.append(str(Path(spec.origin).absolute().parents[spec.submodule_search_locations is not None]))
-    return list(dict.fromkeys(folders))
-
-
 class Processes(Pool):
     """A process that dies is replaced, and its chunk alone is run again."""
 
@@ -91,7 +78,7 @@ class Processes(Pool):
 
     def _start(self) -> subprocess.Popen[bytes]:
         settings = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
-        settings["PYTHONPATH"] = os.pathsep.join(_module_folders())
+        settings["PYTHONPATH"] = os.pathsep.join(os.fspath(each) or os.curdir for each in sys.path)
         with self._lock:
             if self.stopped.is_set():
                 raise CancelledError
