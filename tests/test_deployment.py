@@ -1,6 +1,7 @@
 """The exported app and its faults, with both halves in one process."""
 
 import errno
+import io
 import json
 import os
 import shutil
@@ -15,9 +16,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from federation import NOISY, LocalGrid, claims, distance_from_simulator, plan_for, report_in, site_config, table
-from flwr.app import Message
+from flwr.app import Array, Message
 
 import fedpac
+from fedpac import rounding
 from fedpac.cli import main
 from fedpac.data.encoding import Encoding
 from fedpac.deployment.arrays import flatten
@@ -285,6 +287,7 @@ def test_a_site_trains_on_the_records_that_it_audited(tmp_path, caplog):
         ({"audti": "x"}, "Did you mean 'audit'"),
         ({"site-name": 1}, "one of 'site0', 'site1'"),
         ({"site-number": 3}, "from 1 to 2"),
+        ({"site-number": 2}, "named after site 'site0', which is number 1"),
         ({"plan": None}, "lacks plan"),
         ({"data": "absent.csv"}, "absent.csv"),
     ],
@@ -331,6 +334,76 @@ def test_a_damaged_file_stops_a_site_and_is_left_as_it_is(plan, grid, caplog, da
     before = contents(state_of(grid))
     assert grid.ask(request_for(plan, 2)) == Reason.SITE and message in caplog.text and "Traceback" not in caplog.text
     assert contents(state_of(grid)) == before
+
+
+@pytest.mark.parametrize("has_old_copy", [False, True])
+def test_a_site_that_lost_its_state_in_mid_run_draws_no_second_noise(tmp_path, caplog, has_old_copy):
+    plan, out, old = plan_for(rounds=4), tmp_path / "run", tmp_path / "old"
+    grid = federation(tmp_path, plan)
+    old.mkdir()
+
+    def lose_one_reply(message):
+        reply = messages.to_reply(message.content)
+        if has_old_copy and reply.round == 1:
+            shutil.copytree(state_of(grid), old, dirs_exist_ok=True)
+        return None if (reply.site, reply.round) == (1, 3) else message
+
+    with pytest.raises(FedPACError, match="Round 3 could not"):
+        replace(grid, spoil=lose_one_reply).serve(plan, out)
+    whole, grid.configs[0]["state"] = grid.configs[0]["state"], str(old)
+    with pytest.raises(FedPACError, match="its ledger lacks uploads"):
+        grid.serve(plan, out)
+    assert [each.round for each in grid.uploads(0)] == [1, 2, 3] and "has used 2 of" in caplog.text
+    grid.configs[0]["state"] = whole
+    assert claims(grid.serve(plan, out)) == ALL
+
+
+def test_a_second_server_in_the_same_folder_is_refused_and_the_first_goes_on(tmp_path, plan, grid):
+    out, second = tmp_path / "run", LocalGrid(grid.configs)
+
+    def start_another(reply):
+        with pytest.raises(FedPACError, match="Another run is using"):
+            second.serve(plan, out)
+        return reply
+
+    assert claims(replace(grid, spoil=start_another).serve(plan, out)) == ALL and not second.requests
+
+
+def test_a_run_that_was_over_says_that_it_trained_nothing(tmp_path, plan, grid, caplog):
+    grid.serve(plan, tmp_path / "run")
+    assert "Nothing is trained" not in caplog.text
+    grid.serve(plan, tmp_path / "run", seed=1)
+    assert "Nothing is trained" in caplog.text and len(grid.requests) == 4
+
+
+def test_a_plan_in_which_a_small_sites_count_was_lowered_is_refused(tmp_path):
+    plan = plan_for(batch=4)
+    edited = plan.model_copy(update={"sites": (plan.sites[0], plan.sites[1].model_copy(update={"samples": 4}))})
+    assert plan_for(counts=(20, 4), batch=4).dp.epsilon > 2 * edited.dp.epsilon
+    with pytest.raises(InputError, match="was edited"):
+        fedpac.export(edited, out=tmp_path)
+
+
+@pytest.mark.parametrize("multiplier", [2, 0.05])
+def test_a_run_states_the_epsilon_of_one_record_as_the_plans_report_does(tmp_path, multiplier):
+    plan = plan_for(f"gaussian:clip=1,multiplier={multiplier},unit=client")
+    reason = report_in(federation(tmp_path, plan).serve(plan, tmp_path / "run"))["epsilon"]["reason"]
+    assert plan.dp.record_epsilon > 2 * plan.dp.epsilon and rounding.epsilon(plan.dp.record_epsilon) in reason
+    assert reason.split(" Each site adds")[0] in " ".join(str(plan).split())
+
+
+def test_a_reply_that_is_no_array_is_only_that_sites_fault(tmp_path, plan, grid):
+    np.savez(archive := io.BytesIO(), x=np.zeros(1))
+    contents = iter([archive.getvalue(), archive.getvalue()[:20]])
+
+    def spoil(message):
+        if message.metadata.src_node_id == 11:
+            message.content["arrays"]["block 0"] = Array("float32", (1,), "numpy.ndarray", next(contents))
+        return message
+
+    report = report_in(replace(grid, spoil=spoil).serve(plan, tmp_path / "run", min_sites=1))
+    assert [site["rounds"] for site in report["sites"]] == [2, 0]
+    assert sum("cannot be read" in each["what"] for each in report["faults"]) == 2
 
 
 def fill_disk_at(monkeypatch, number):

@@ -43,6 +43,11 @@ def misfit(arrays: Arrays, like: Arrays) -> str | None:
     return None
 
 
+def unusable(weights: Arrays) -> str | None:
+    """Why these are no model's weights, whichever model it is."""
+    return misfit(weights, weights) if upload_like(weights) else "it has no floating-point tensor"
+
+
 def flatten(upload: Arrays) -> NDArray[np.float32]:
     return np.concatenate([upload[name].ravel() for name in sorted(upload)])
 

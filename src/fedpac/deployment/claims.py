@@ -5,8 +5,8 @@ from typing import Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from fedpac import rounding
 from fedpac.deployment.contract import Contract
+from fedpac.report.verdict import guarantee
 from fedpac.sections import Section
 from fedpac.terminal_text import printable
 
@@ -37,6 +37,7 @@ class RunReport(Section):
     kind: Literal["run"] = "run"
     status: Literal["complete", "degraded", "stopped"]
     run: str
+    protection: str
     rounds: NonNegativeInt
     planned_rounds: PositiveInt
     sites: tuple[Attendance, ...]
@@ -58,16 +59,14 @@ class RunReport(Section):
 
 def _epsilon(contract: Contract, has_faults: bool) -> Claim:
     dp = contract.plan.dp
-    if dp.epsilon is None:
+    if dp.epsilon is None or dp.record_epsilon is None:
         return Claim(
             holds=False, reason=f"The plan has none: its protection, {contract.plan.protection}, gives no guarantee."
         )
-    unit = "site's whole update" if dp.unit == "client" else dp.unit
     return Claim(
         holds=True,
-        reason=f"It is at most {rounding.epsilon(dp.epsilon)} at delta {dp.delta:g}, for zeroing one {unit}. Each site "
-        "adds its own noise and counts its own uploads, so it rests on no other site."
-        + (" It covers the uploads, not the fact that a site failed." if has_faults else ""),
+        reason=f"{guarantee(contract.plan)} Each site adds its own noise and counts its own uploads, so it rests on no "
+        "other site." + (" It covers the uploads, not the fact that a site failed." if has_faults else ""),
     )
 
 
@@ -112,6 +111,7 @@ def report_on(
     return RunReport(
         status="stopped" if not is_over else "degraded" if absent else "complete",
         run=run,
+        protection=contract.plan.protection,
         rounds=rounds,
         planned_rounds=contract.rounds,
         sites=sites,

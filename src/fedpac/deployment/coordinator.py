@@ -3,6 +3,7 @@
 import secrets
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Literal, TypeAlias
 
@@ -14,11 +15,12 @@ from fedpac.deployment import arrays, bundle
 from fedpac.deployment.arrays import Arrays
 from fedpac.deployment.claims import RUN_FILE, Fault, RunReport, report_on
 from fedpac.deployment.contract import Contract
+from fedpac.deployment.locks import locked
 from fedpac.deployment.protocol import Reply, Request
 from fedpac.encryption.cipher import PublicKey
 from fedpac.encryption.envelope import Stamp
 from fedpac.errors import FedPACError, InputError
-from fedpac.files import write_durably, write_together
+from fedpac.files import prepare_folder, write_durably, write_together
 from fedpac.results.model_file import MODEL_FILE
 from fedpac.sections import Section
 
@@ -51,6 +53,13 @@ def required_sites(contract: Contract, min_sites: object) -> int:
     return needed
 
 
+def sole_use(folder: Path) -> AbstractContextManager[None]:
+    """A second server would write an older checkpoint over a newer one, and no site answers an earlier round."""
+    prepare_folder(folder)
+    busy = f"Another run is using {str(folder)!r}. Wait for it, or end it with `flwr stop`: Ctrl-C leaves it running."
+    return locked(folder / "checkpoint.lock", 0, busy)
+
+
 class Coordinator:
     """Under encryption its weights stay the initial ones, and it holds the last round's sum as ciphertext."""
 
@@ -65,11 +74,7 @@ class Coordinator:
     ) -> None:
         self.contract, self.needed = contract, needed
         self._folder, self._key, self._model_file = folder, key, model_file
-        if (
-            fault := arrays.misfit(initial, initial)
-            if arrays.upload_like(initial)
-            else "it has no floating-point tensor"
-        ):
+        if fault := arrays.unusable(initial):
             raise InputError(f"The initial model cannot be used: {fault}.")
         if (path := folder / CHECKPOINT_FILE).exists():
             self._progress, groups = bundle.unpack(path, _Progress, "checkpoint")
@@ -96,7 +101,8 @@ class Coordinator:
         """The same until the round is done, so that a site that has answered it can send the same upload again."""
         now, rounds = self._progress, self.contract.rounds
         weights = {} if self._total else self.weights
-        return Request(now.recipe, now.run, min(now.rounds + 1, rounds), weights, self._total, now.rounds == rounds)
+        number, is_delivery = min(now.rounds + 1, rounds), now.rounds == rounds
+        return Request(now.recipe, now.run, number, weights, self._total, is_delivery, now.attended)
 
     def sift(self, answers: Answers) -> tuple[dict[int, Reply], list[Fault]]:
         """The sound replies by site, in the plan's order, and what was wrong with the rest."""

@@ -2,17 +2,17 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Literal
 
-from filelock import FileLock, Timeout
 from pydantic import PositiveInt
 
 from fedpac.deployment import bundle
 from fedpac.deployment.arrays import Arrays
-from fedpac.errors import FedPACError, InputError
+from fedpac.deployment.locks import locked
+from fedpac.deployment.protocol import Reason, RefusalError
+from fedpac.errors import InputError
 from fedpac.files import write_durably
 from fedpac.results.storage import read_result
 from fedpac.sections import Section
@@ -53,17 +53,10 @@ class _Kept(Section):
     entry: Entry
 
 
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Each request runs in a process of its own, so two can arrive at once. A killed one's lock is freed."""
-    with ExitStack() as stack:
-        try:
-            stack.enter_context(FileLock(folder / "ledger.lock", timeout=_PATIENCE_SECONDS))
-        except Timeout:
-            raise FedPACError(f"Another request has held the ledger in {str(folder)!r} for too long.") from None
-        except OSError as error:
-            raise FedPACError(f"Cannot write to {str(folder)!r}: {error.strerror}.") from None
-        yield
+def one_request(folder: Path) -> AbstractContextManager[None]:
+    """Each request runs in a process of its own, so two can arrive at once."""
+    busy = f"Another request has held the ledger in {str(folder)!r} for too long."
+    return locked(folder / "ledger.lock", _PATIENCE_SECONDS, busy)
 
 
 def read_ledger(folder: Path) -> Ledger | None:
@@ -81,6 +74,16 @@ def read_ledger(folder: Path) -> Ledger | None:
     if ledger.uploads and not (folder / _UPLOADS.format(ledger.last_round)).exists():
         raise InputError(f"{str(path)!r} is older than its folder, or its last upload is gone. {_CURE}")
     return ledger
+
+
+def require_entries(folder: Path, ledger: Ledger, used: int) -> None:
+    """A folder that was emptied, or put back whole from an older copy, looks sound. Only the server's count tells."""
+    if len(ledger.uploads) < used:
+        raise RefusalError(
+            Reason.BEHIND,
+            f"The run has used {used} of this site's uploads, and the ledger in {str(folder)!r} has "
+            f"{len(ledger.uploads)}. {_CURE}",
+        )
 
 
 def last_upload(folder: Path, ledger: Ledger) -> tuple[Arrays, Arrays]:

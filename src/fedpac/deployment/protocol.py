@@ -14,6 +14,7 @@ class Reason(StrEnum):
     SPENT = "It refused: it has no planned round left."
     ANSWERED = "It refused: it has answered this round, or a later one, and sends no second upload."
     OTHER_RUN = "It refused: its ledger belongs to another run."
+    BEHIND = "It refused: its ledger lacks uploads that this run has used."
     REQUEST = "It refused: the request is damaged, or does not fit the model or the round."
     FEW_RECORDS = "It refused: it has fewer records than the plan counts on."
     NOT_TRAINING = "It refused: it answers only the training requests of FedPAC's strategy."
@@ -38,6 +39,7 @@ class Request:
     weights: Arrays = field(default_factory=dict)
     total: bytes = b""
     is_delivery: bool = False  # It brings the sum of this, the last round, and asks for no upload.
+    attended: tuple[int, ...] = ()  # By site, the uploads that the run has used. It can only make a site refuse.
 
 
 @dataclass(frozen=True, eq=False)

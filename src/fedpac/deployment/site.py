@@ -9,7 +9,7 @@ from fedpac.deployment import arrays
 from fedpac.deployment.arrays import Arrays
 from fedpac.deployment.claims import RUN_FILE, report_on
 from fedpac.deployment.contract import Contract
-from fedpac.deployment.ledger import Entry, Ledger, enter, last_upload, locked, read_ledger
+from fedpac.deployment.ledger import Entry, Ledger, enter, last_upload, one_request, read_ledger, require_entries
 from fedpac.deployment.protocol import Reason, RefusalError, Reply, Request
 from fedpac.deployment.trainers import Trainer
 from fedpac.encryption.cipher import SecretKey
@@ -48,7 +48,7 @@ class Site:
             raise RefusalError(Reason.RECIPE, f"The server's recipe differs from this site's plan in: {parts}.")
         total = {"total": np.frombuffer(request.total, np.uint8)}
         entry = Entry(round=request.round, request=arrays.digest(request.weights, arrays.digest(total), request.run))
-        with locked(self.folder):
+        with one_request(self.folder):
             ledger = self._ledger(request)
             if request.is_delivery:
                 return self._keep_model(request, ledger)
@@ -85,6 +85,8 @@ class Site:
             raise RefusalError(
                 Reason.ANSWERED, f"This site has answered round {last}, and gets a new request for {request.round}."
             )
+        if self.place < len(request.attended):
+            require_entries(self.folder, ledger, request.attended[self.place])
 
     def _weights(self, request: Request, ledger: Ledger) -> Arrays:
         if self.key and request.round > 1:

@@ -10,7 +10,7 @@ import torch
 
 from fedpac.data.home import records_digest
 from fedpac.data.split import Records
-from fedpac.deployment.arrays import Arrays, from_parameters, misfit, to_parameters, upload_like
+from fedpac.deployment.arrays import Arrays, from_parameters, misfit, to_parameters, unusable, upload_like
 from fedpac.deployment.contract import Contract
 from fedpac.errors import InputError
 from fedpac.models.network import Network
@@ -82,7 +82,7 @@ class OwnTrainer:
     records: str | None = None
 
     def misfit(self, weights: Arrays) -> str | None:
-        return misfit(weights, weights) if upload_like(weights) else "it has no floating-point tensor"
+        return unusable(weights)
 
     def upload(self, weights: Arrays) -> Arrays:
         after, like, rate = self.train(weights), upload_like(weights), self.contract.plan.training.learning_rate

@@ -1,7 +1,9 @@
 """Requests and replies as Flower's records. Whatever arrives is checked for its form here."""
 
+from contextlib import suppress
 from typing import Annotated, Literal
 
+import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 from pydantic import Field
 
@@ -26,6 +28,7 @@ class _Header(Section):
 class _RequestHeader(_Header):
     recipe: dict[str, str]
     is_delivery: bool
+    attended: tuple[int, ...] = ()
 
 
 class _ReplyHeader(_Header):
@@ -37,10 +40,11 @@ def to_record(arrays: Arrays) -> ArrayRecord:
 
 
 def from_record(record: ArrayRecord) -> Arrays:
-    try:
-        return {name: each.numpy() for name, each in record.items()}
-    except (ValueError, TypeError, EOFError, MemoryError):
-        raise InputError("A tensor cannot be read as a NumPy array.") from None
+    with suppress(Exception):  # NumPy's reader passes on the errors of zipfile and of Python's parser.
+        arrays = {name: each.numpy() for name, each in record.items()}
+        if all(isinstance(each, np.ndarray) for each in arrays.values()):
+            return arrays
+    raise InputError("A tensor cannot be read as a NumPy array.")
 
 
 def _content(header: _Header, arrays: Arrays, ciphertext: bytes) -> RecordDict:
@@ -62,7 +66,11 @@ def _parts(content: RecordDict) -> tuple[str, Arrays, bytes]:
 
 def from_request(request: Request) -> RecordDict:
     header = _RequestHeader(
-        run=request.run, round=request.round, recipe=request.recipe, is_delivery=request.is_delivery
+        run=request.run,
+        round=request.round,
+        recipe=request.recipe,
+        is_delivery=request.is_delivery,
+        attended=request.attended,
     )
     return _content(header, request.weights, request.total)
 
@@ -70,7 +78,7 @@ def from_request(request: Request) -> RecordDict:
 def to_request(content: RecordDict) -> Request:
     text, weights, total = _parts(content)
     header = parse_section(text, "The request", _RequestHeader, "request")
-    return Request(header.recipe, header.run, header.round, weights, total, header.is_delivery)
+    return Request(header.recipe, header.run, header.round, weights, total, header.is_delivery, header.attended)
 
 
 def from_reply(reply: Reply) -> RecordDict:

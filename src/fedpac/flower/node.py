@@ -34,17 +34,30 @@ def own_contract(context: Context, *, is_own_training: bool) -> Contract:
     return Contract.of(setting(context, "plan", "this site's own copy of plan.json"), is_own_training=is_own_training)
 
 
+def _places(contract: Contract, *names: str) -> list[int]:
+    wanted = set(map(canonical, names))
+    return [place for place, name in enumerate(contract.names) if canonical(name) in wanted]
+
+
 def own_place(context: Context, contract: Contract, *data_names: str) -> int:
     """Which of the plan's sites this is. A number has a key of its own, since sites may be named by numbers."""
-    given = context.node_config
+    given, names = context.node_config, contract.names
+    places = by_data = _places(contract, *data_names)
     if "site-number" in given and "site-name" in given:
         raise InputError("--node-config has both site-number and site-name. Keep one.")
     if "site-number" in given:
-        return checks.whole("site-number", given["site-number"], 1, len(contract.names)) - 1
-    wanted = set(map(canonical, [str(given["site-name"])] if "site-name" in given else data_names))
-    if len(places := [place for place, name in enumerate(contract.names) if canonical(name) in wanted]) != 1:
-        known = ", ".join(map(repr, contract.names))
+        places = [checks.whole("site-number", given["site-number"], 1, len(names)) - 1]
+    elif "site-name" in given:
+        places = _places(contract, str(given["site-name"]))
+    if len(places) != 1:
+        known = ", ".join(map(repr, names))
         raise InputError(f"Say which site this is: set site-name to one of {known}, or site-number to its place there.")
+    # A round on another site's count was never measured, and the ledger would hold the site to those records.
+    if by_data and contract.counts[places[0]] not in [contract.counts[each] for each in by_data]:
+        raise InputError(
+            f"--node-config says that this is site {names[places[0]]!r}, and the data is named after site "
+            f"{names[by_data[0]]!r}, which is number {by_data[0] + 1} and has another count. Correct one of them."
+        )
     return places[0]
 
 

@@ -12,7 +12,7 @@ from fedpac import checks
 from fedpac.deployment.arrays import Arrays
 from fedpac.deployment.claims import RunReport
 from fedpac.deployment.contract import Contract
-from fedpac.deployment.coordinator import Answers, Coordinator, required_sites
+from fedpac.deployment.coordinator import Answers, Coordinator, required_sites, sole_use
 from fedpac.deployment.protocol import Reply
 from fedpac.deployment.trainers import own_model_file
 from fedpac.encryption.key_files import read_public_key
@@ -82,6 +82,10 @@ class PlanStrategy(Strategy):
     def summary(self) -> None:
         contract = self._contract
         log.info("FedPAC: %d sites, %d rounds, %s", len(contract.names), contract.rounds, contract.plan.protection)
+        if self._started and self._started.is_over:
+            log.warning("FedPAC: the run in %s is over. Nothing is trained, and its result stands.", self._folder)
+        elif self._started and (done := self.report.rounds):
+            log.info("FedPAC: going on after round %d, from the checkpoint's weights in %s.", done, self._folder)
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -156,18 +160,21 @@ class PlanStrategy(Strategy):
             raise InputError("Under encryption the server never sees the model, so it cannot take an evaluate_fn.")
         self._timeout = timeout = checks.within("timeout", timeout, 1e-3, _LONGEST_TIMEOUT)
         initial = messages.from_record(initial_arrays)
-        self._started = run = Coordinator(contract, self._folder, initial, self._key, self._needed, self._model_file)
-        self.summary()
-        awaited = len(contract.names)
-        while not run.is_over:
-            _await_nodes(grid, awaited, timeout)
-            request, awaited = run.request, self._needed
-            log.info("FedPAC: %s %d", "the sum of round" if request.is_delivery else "round", request.round)
-            requests = self.configure_train(request.round, initial_arrays, train_config or ConfigRecord(), grid)
-            weights = self._aggregate(self._exchange(grid, list(requests), timeout))
-            if evaluate_fn and weights and (metrics := evaluate_fn(request.round, weights)) is not None:
-                result.evaluate_metrics_serverapp[request.round] = metrics
-        run.publish()
+        with sole_use(self._folder):
+            self._started = run = Coordinator(
+                contract, self._folder, initial, self._key, self._needed, self._model_file
+            )
+            self.summary()
+            awaited = len(contract.names)
+            while not run.is_over:
+                _await_nodes(grid, awaited, timeout)
+                request, awaited = run.request, self._needed
+                log.info("FedPAC: %s %d", "the sum of round" if request.is_delivery else "round", request.round)
+                requests = self.configure_train(request.round, initial_arrays, train_config or ConfigRecord(), grid)
+                weights = self._aggregate(self._exchange(grid, list(requests), timeout))
+                if evaluate_fn and weights and (metrics := evaluate_fn(request.round, weights)) is not None:
+                    result.evaluate_metrics_serverapp[request.round] = metrics
+            run.publish()
         if not self._key:
             result.arrays = messages.to_record(run.weights)
         where = "each site's state folder" if self._key else self._folder.absolute()
