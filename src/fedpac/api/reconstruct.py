@@ -2,263 +2,101 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedpac import checks
-from fedpac.api.arrays import Gradients, as_array, as_box, as_labels
-from fedpac.attacks import stand_ins
-from fedpac.attacks.categories import find_groups
-from fedpac.attacks.labels import OutputLayer, size_by_rank
-from fedpac.attacks.pixels import Pixels
-from fedpac.attacks.prior import Prior
-from fedpac.attacks.suite import ROW_SPACE, Member, for_one_round
-from fedpac.auditing.inversion import Captured, Inverter, hold_out
-from fedpac.data.split import Records
-from fedpac.engine import Engine, start_engine
-from fedpac.errors import InputError
-from fedpac.models.choice import network_of
-from fedpac.models.factors import Parameters
-from fedpac.models.layout import Shape
-from fedpac.models.network import Network
-from fedpac.models.shapes import infer_shape
+from fedpac.api.evidence import CAUSES, PIXEL_RANGE, SAMPLED_TRIALS, Evidence, some_of
+from fedpac.attacks.suite import ROW_SPACE, SOUNDING, Member, for_one_round
+from fedpac.auditing.calibration import Calibration
+from fedpac.auditing.inversion import Captured, Inverter
+from fedpac.engine import start_engine
 from fedpac.protections.base import Schedule
 from fedpac.protections.chain import UNPROTECTED
-from fedpac.seeds import Seed
 from fedpac.training.client import Client
 
-_PIXEL_RANGE = (0.0, 1.0)
-_MOST_RECORDS = 4096
-_SAMPLED_TRIALS = 8  # That tell the batch's size, and whether flat records are images.
-_EXPLAINED = 1e-8  # A share of the squared gradient that only rounding leaves.
+_EXACT = 1e-8  # A share of the squared gradient that only rounding leaves.
+_CLOSE = 1e-5  # No calibration could improve on records that leave less.
 _UNEXPLAINED = 0.3
-_UNDECLARED_NOISE = 1e-7  # A share of the gradient's mean square, above what float32 rounds off.
-_CAUSES = (
-    "Check that the loss is the batch's mean cross-entropy and not its sum, that the gradient was neither clipped nor "
-    "scaled by a learning rate, that it was taken at the model's present weights and in its present mode, that no "
-    "square weight is transposed, and that labels, noise_std and box are right."
-)
 
 
-def _auxiliary(given: object) -> tuple[np.ndarray, object]:
-    if not isinstance(given, tuple | list) or len(given) != 2:
-        raise InputError(f"auxiliary must be a pair (records, labels), not a {type(given).__name__}.")
-    records = as_array("auxiliary[0]", given[0])
-    if records.ndim < 2 or not records.size:
-        raise InputError(f"auxiliary[0] must be one or more records, as [records, ...], not {list(records.shape)}.")
-    return records, given[1]
+class _Job:
+    """Fills in the records, some trials at a time."""
 
+    def __init__(self, evidence: Evidence, labels: Tensor) -> None:
+        self._evidence, self._labels, self._variances = evidence, labels, evidence.variances.float()
+        client = Client(evidence.network, UNPROTECTED, Schedule(labels.shape[1]))
+        self._inverter, self._held_out = Inverter(client, evidence.weights, evidence.prior), evidence.held_out
+        self.records = evidence.prior.medians.cpu()[labels]
+        self.unexplained = torch.full_like(self._variances, torch.inf)
 
-def _record_shape(model: nn.Module, records: np.ndarray | None, shape: object) -> Shape:
-    if shape is None:
-        return infer_shape(model) if records is None else records.shape[1:]
-    if not isinstance(shape, Sequence) or not shape:
-        raise InputError(f"shape must be that of one record, as in (1, 28, 28), not {shape!r}.")
-    sides = tuple(checks.whole("Each side of shape", each, 1, 2**24) for each in shape)
-    if records is not None and records[0].size != math.prod(sides):
-        raise InputError(f"shape is {sides}, but an auxiliary record is {records.shape[1:]}.")
-    return sides
+    def _captured(self, trials: list[int]) -> Captured:
+        device = self._evidence.engine.device
+        noise, labels = self._variances[trials].view(-1, 1, 1, 1).to(device), self._labels[trials, None].to(device)
+        return Captured(self._evidence.gradients.packed(trials, device), noise, labels)
 
+    def _attack(self, member: Member, calibration: Calibration | None, trials: list[int]) -> None:
+        captured = self._captured(trials)
+        records = self._inverter.attack(member, captured)
+        unexplained = self._inverter.unexplained(records, captured)
+        if calibration:
+            is_close = (captured.noise_variance == 0) & (unexplained < _CLOSE).view_as(captured.noise_variance)
+            records = records.where(is_close, calibration(records, captured.labels))
+        is_better = unexplained.cpu() < self.unexplained[trials]  # Than an earlier member's, if there was one.
+        better = torch.tensor(trials)[is_better]
+        self.records[better], self.unexplained[better] = records[:, 0].mT.cpu()[is_better], unexplained.cpu()[is_better]
 
-def _shuffled(records: np.ndarray, labels: object, classes: int) -> Records:
-    numbers = as_labels("auxiliary[1]", labels, ["records"], classes)
-    if len(numbers) != len(records):
-        raise InputError(f"auxiliary holds {len(records)} records and {len(numbers)} labels.")
-    order = Seed(0).child("auxiliary").generator().permutation(len(numbers))
-    return Records(np.asarray(records.reshape(len(records), -1)[order], np.float32), numbers[order])
+    def _run(self, member: Member, calibration: Calibration | None, chosen: Tensor) -> None:
+        engine = self._evidence.engine
+        chunks = engine.chunks(chosen.nonzero()[:, 0].tolist(), self._inverter.trial_floats)
+        list(engine.map_here(partial(self._attack, member, calibration), chunks))
 
+    def _choose_stand_ins(self, chosen: Tensor) -> None:
+        """With no auxiliary images: the kind of invented ones under whose prior a short descent explains most."""
+        evidence, first = self._evidence, self._inverter
+        captured = self._captured(chosen.nonzero()[:SAMPLED_TRIALS, 0].tolist())
+        kinds = [(first, None), *((replace(first, prior=prior), held) for prior, held in evidence.other_priors())]
+        misfits = list(evidence.engine.map_here(lambda kind: kind[0].misfit(SOUNDING, captured), kinds))
+        self._inverter, self._held_out = kinds[int(np.argmin(misfits))]
 
-def _limits(box: object, shape: Shape, known: Records | None, pixels: Pixels | None) -> np.ndarray | None:
-    """The default is for pixels, so it gives way where the records are seen to be something else."""
-    limits = as_box(box, shape)
-    if limits is None or known is None:
-        return None if box is _PIXEL_RANGE and pixels is None else limits
-    slack = 1e-4 * (limits[1] - limits[0]).max()
-    if ((known.features >= limits[0] - slack) & (known.features <= limits[1] + slack)).all():
-        return limits
-    if box is _PIXEL_RANGE:
-        return None
-    raise InputError(
-        f"The auxiliary records run from {known.features.min():g} to {known.features.max():g}, and leave the box. Give "
-        "both as the model takes them, after any normalisation, or pass box=None."
-    )
-
-
-def _variances(noise_std: object, trials: int) -> Tensor:
-    given = as_array("noise_std", noise_std)
-    if given.shape not in ((), (trials,)) or given.dtype == bool or given.min() < 0:
-        raise InputError(f"noise_std must be a number of at least 0, or one for each of the {trials} trials.")
-    return torch.from_numpy(np.broadcast_to(given, trials).astype(np.float64) ** 2)
-
-
-def _some(trials: Tensor, count: int) -> str:
-    return f"{len(trials)} of the {count} trials, the first being trial {int(trials[0])}"
-
-
-@dataclass(frozen=True, eq=False)
-class _Evidence:
-    """The arguments, checked. Tensors with a row for every trial stay on the CPU."""
-
-    engine: Engine
-    network: Network
-    weights: Parameters
-    shape: Shape
-    gradients: Gradients
-    prior: Prior
-    held_out: Records | None
-    declared: Tensor  # [trial]: the variance of the noise
-    warn: Callable[[str], None]
-
-    @classmethod
-    def read(
-        cls,
-        engine: Engine,
-        model: nn.Module,
-        gradients: object,
-        auxiliary: object,
-        noise_std: object,
-        box: object,
-        shape: object,
-        warn: Callable[[str], None],
-    ) -> "_Evidence":
-        if not isinstance(model, nn.Module):
-            raise InputError(
-                f"model must be the torch.nn.Module that made the gradients, not a {type(model).__name__}."
-            )
-        records, labels = (None, None) if auxiliary is None else _auxiliary(auxiliary)
-        sides = _record_shape(model, records, shape)
-        network = network_of(model, sides, may_mix=True)
-        trained = {name: each.detach().to(engine.device, torch.float32) for name, each in model.named_parameters()}
-        weights, sent = network.weights_of(trained), Gradients.read(gradients, network.layout, list(model.state_dict()))
-        classes = network.logits(weights, weights[0].new_zeros(1, 1, network.features, 2)).shape[2]
-        known = None if records is None else _shuffled(records, labels, classes)
-        pixels = Pixels.of(sides)
-        if len(sides) == 1 and known is not None:
-            pixels = Pixels.find(torch.from_numpy(known.features))
-        elif len(sides) == 1 and network.starts_linear:  # Each row of that layer is a mixture of records.
-            first = sent.packed(range(min(len(sent), _SAMPLED_TRIALS)), engine.device)[0][:, 0, :, :-1]
-            pixels = Pixels.find(torch.linalg.svd(first, full_matrices=False).Vh[:, 0])
-        limits, held_out = _limits(box, sides, known, pixels), None
-        if known is None or len(known) < stand_ins.FEWEST_RECORDS:
-            fitted = stand_ins.invented(network.features, classes, limits, pixels)
-        else:
-            fitted, held_out = hold_out(known)
-        one_hot = [] if pixels else find_groups(fitted.features)
-        prior = Prior.fit(stand_ins.for_every_class(fitted, classes), limits, one_hot, engine.device, pixels)
-        return cls(engine, network, weights, sides, sent, prior, held_out, _variances(noise_std, len(sent)), warn)
-
-    def uploads(self) -> Iterator[Parameters]:
-        chunks = self.engine.chunks(range(len(self.gradients)), 2 * self.network.parameter_count)
-        return (self.gradients.packed(each, self.engine.device) for each in chunks)
-
-    @cached_property
-    def output(self) -> OutputLayer | None:
-        return OutputLayer.find(self.network, self.weights, self.prior)
-
-    @cached_property
-    def _readings(self) -> tuple[Tensor, Tensor]:
-        """Each trial's trace, and the variance of its noise: as declared, unless the gradient clearly has more."""
-        if self.output is None:
-            return self.declared[:, None], self.declared
-        layer = self.output
-        parts = [
-            (layer.traces(each), layer.noise_variances(each), each[layer.index].double().square().mean((1, 2, 3)))
-            for each in self.uploads()
-        ]
-        traces, measured, squares = (torch.cat(each).cpu() for each in zip(*parts, strict=True))
-        spread = 2 + 20 / len(layer.probe) ** 0.5
-        is_more = measured > spread * self.declared + _UNDECLARED_NOISE * squares + 1e-14
-        if is_more.any():
-            self.warn(
-                f"There is more noise than noise_std says in {_some(is_more.nonzero(), len(is_more))}. Its deviation "
-                f"is about {float(measured[is_more].median()) ** 0.5:.2g}, so that is used there."
-            )
-        return traces, measured.where(is_more, self.declared)
-
-    @property
-    def variances(self) -> Tensor:
-        return self._readings[1]
-
-    def _require_possible(self, labels: Tensor | None) -> None:
-        if self.output is None:
+    def solve(self, is_clean: bool) -> None:
+        """The trials without noise, or those with."""
+        left, first = (self._variances == 0) == is_clean, self._inverter
+        exact = for_one_round(first.prior, first.client, is_clean).get(ROW_SPACE) if is_clean else None
+        if exact and left.any():
+            self._run(exact, None, left)
+            left &= self.unexplained > _EXACT
+        if not left.any():
             return
-        counts = None
-        if labels is not None:
-            counts = torch.zeros_like(self._readings[0]).scatter_add_(1, labels, torch.ones_like(labels).double())
-        if len(wrong := self.output.is_impossible(*self._readings, counts).nonzero()):
-            raise InputError(
-                f"No batch{'' if labels is None else ' with these labels'} has the output layer's bias gradient of "
-                f"{_some(wrong, len(self.gradients))}. {_CAUSES}"
-            )
-
-    def labels(self, given: object, batch_size: object) -> Tensor:
-        """As [trial, record]."""
-        size = None if batch_size is None else checks.whole("batch_size", batch_size, 1, _MOST_RECORDS)
-        if given is None:
-            return self._recovered(size)
-        labels = torch.from_numpy(as_labels("labels", given, ["trials", "batch"], len(self.prior.records)))
-        if labels.shape != (wanted := (len(self.gradients), size or labels.shape[1])):
-            raise InputError(f"labels is {list(labels.shape)}, but trials by batch is {list(wanted)}.")
-        self._require_possible(labels)
-        return labels
-
-    def _recovered(self, size: int | None) -> Tensor:
-        if self.output is None:
-            raise InputError("Labels are read from a trained linear output layer, which this model lacks. Pass them.")
-        self._require_possible(None)
-        traces, variances = (each.to(self.engine.device) for each in self._readings)
-        if size is None and not variances.any():
-            some = range(min(len(traces), _SAMPLED_TRIALS))
-            size = size_by_rank(self.network, self.gradients.packed(some, self.engine.device))
-        if size is None:
-            size = self.output.likeliest_size(traces[: 4 * _SAMPLED_TRIALS], variances[: 4 * _SAMPLED_TRIALS])
-            self.warn(f"The batch's size is a guess, of {size}. Pass batch_size if you know it.")
-        chunks = self.engine.chunks(range(len(traces)), 8 * traces.shape[1] ** 2)
-        counts = torch.cat([self.output.counts(traces[each], variances[each], size) for each in chunks]).long().cpu()
-        return torch.arange(counts.shape[1]).repeat(len(counts)).repeat_interleave(counts.flatten()).view(-1, size)
+        if self._evidence.stand_ins and first.prior is self._evidence.prior:
+            self._choose_stand_ins(left)
+        inverter = self._inverter
+        members = [
+            each for each in for_one_round(inverter.prior, inverter.client, is_clean).values() if each is not exact
+        ]
+        member, calibration = members[0], None
+        if self._held_out and (len(members) > 1 or inverter.prior.pixels):
+            rehearse = partial(inverter.rehearse, held_out=self._held_out, noise_variances=self._variances[left])
+            best = min(self._evidence.engine.map_here(rehearse, members), key=lambda each: each.error)
+            member, calibration = best.member, best.calibration
+        self._run(member, calibration, left)
 
 
-def _rebuild(evidence: _Evidence, labels: Tensor) -> Tensor:
-    engine, variances = evidence.engine, evidence.variances.float()
-    client = Client(evidence.network, UNPROTECTED, Schedule(labels.shape[1]))
-    inverter = Inverter(client, evidence.weights, evidence.prior)
-    rebuilt = variances.new_empty(*labels.shape, evidence.network.features)
-    unexplained = torch.full_like(variances, torch.inf)
-
-    def attack(member: Member, trials: list[int]) -> None:
-        noise, own = variances[trials].view(-1, 1, 1, 1).to(engine.device), labels[trials, None].to(engine.device)
-        captured = Captured(evidence.gradients.packed(trials, engine.device), noise, own)
-        records = inverter.attack(member, captured)
-        rebuilt[trials], unexplained[trials] = records[:, 0].mT.cpu(), inverter.unexplained(records, captured).cpu()
-
-    def run(member: Member, chosen: Tensor) -> None:
-        if trials := chosen.nonzero()[:, 0].tolist():
-            list(engine.map_here(partial(attack, member), engine.chunks(trials, inverter.trial_floats)))
-
+def _rebuild(evidence: Evidence, labels: Tensor) -> Tensor:
+    job = _Job(evidence, labels)
     for is_clean in (True, False):
-        group = (variances == 0) == is_clean
-        members = for_one_round(evidence.prior, client, is_clean)
-        if exact := members.get(ROW_SPACE) if is_clean else None:
-            run(exact, group)
-            group &= unexplained > _EXPLAINED
-        options = list(members.values())
-        if group.any() and len(options) > 1 and (held_out := evidence.held_out):
-            rehearse = partial(inverter.rehearse, held_out=held_out, noise_variances=variances[group])
-            options = [options[int(np.argmin(list(engine.map_here(rehearse, options))))]]
-        if options[0] is not exact:
-            run(options[0], group)
-    if len(odd := (unexplained > _UNEXPLAINED).nonzero()):
+        job.solve(is_clean)
+    if len(odd := (job.unexplained > _UNEXPLAINED).nonzero()):
         evidence.warn(
-            f"The records leave much of the gradient unexplained in {_some(odd, len(labels))}. That is a failed "
-            f"attack, and no evidence of privacy. {_CAUSES}"
+            f"The records leave much of the gradient unexplained in {some_of(odd, len(labels))}. That is a failed "
+            f"attack, and no evidence of privacy. {CAUSES}"
         )
-    return rebuilt.view(*labels.shape, *evidence.shape)
+    return job.records.view(*labels.shape, *evidence.shape)
 
 
 def reconstruct(
@@ -267,7 +105,7 @@ def reconstruct(
     labels: Any = None,
     auxiliary: tuple[Any, Any] | None = None,
     noise_std: Any = 0.0,
-    box: tuple[Any, Any] | None = _PIXEL_RANGE,
+    box: tuple[Any, Any] | None = PIXEL_RANGE,
     *,
     shape: Sequence[int] | None = None,
     batch_size: int | None = None,
@@ -285,7 +123,7 @@ def reconstruct(
     """
     notices: list[str] = []
     with start_engine(device) as engine, torch.no_grad():
-        evidence = _Evidence.read(engine, model, gradients, auxiliary, noise_std, box, shape, notices.append)
+        evidence = Evidence.read(engine, model, gradients, auxiliary, noise_std, box, shape, notices.append)
         records = _rebuild(evidence, evidence.labels(labels, batch_size))
     for notice in notices:
         warnings.warn(notice, stacklevel=2)
@@ -297,7 +135,7 @@ def recover_labels(
     gradients: Mapping[str, Any],
     auxiliary: tuple[Any, Any] | None = None,
     noise_std: Any = 0.0,
-    box: tuple[Any, Any] | None = _PIXEL_RANGE,
+    box: tuple[Any, Any] | None = PIXEL_RANGE,
     *,
     shape: Sequence[int] | None = None,
     batch_size: int | None = None,
@@ -306,7 +144,7 @@ def recover_labels(
     """The labels behind the gradients, sorted, as [trials, batch]. The arguments are those of `reconstruct`."""
     notices: list[str] = []
     with start_engine(device) as engine, torch.no_grad():
-        evidence = _Evidence.read(engine, model, gradients, auxiliary, noise_std, box, shape, notices.append)
+        evidence = Evidence.read(engine, model, gradients, auxiliary, noise_std, box, shape, notices.append)
         labels = evidence.labels(None, batch_size)
     for notice in notices:
         warnings.warn(notice, stacklevel=2)

@@ -99,6 +99,12 @@ def fit_gaussians(groups: Sequence[Tensor], device: torch.device) -> tuple[FullG
     return kind.fit(centred, variance, device), variance
 
 
+def prior_floats(records: int, features: int, classes: int) -> int:
+    """About how many numbers fitting keeps in memory at its peak."""
+    axes = features if features <= _MOST_FULL_FEATURES else min(_MOST_AXES, records // _RECORDS_PER_AXIS)
+    return features * (7 * records + 9 * classes * (axes + 1))
+
+
 def _normal(name: str, *shape: int) -> Tensor:
     return torch.from_numpy(Seed(0).child(name).generator().standard_normal(shape))
 

@@ -1,6 +1,7 @@
 """What an attacker knows of any image, with no auxiliary record: that neighbouring pixels are alike."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor
 
 _FLAT = 0.05  # Of the range from black to white. Smaller steps are charged by their square.
 _MOST_CHANNELS = 4
+_MARK_CYCLES = 3.5
+_MARK_FADING = 12
 _LEAST_SIDE = 4
 _LEAST_LIKENESS = 0.3
 
@@ -54,10 +57,20 @@ class Pixels:
             slope.narrow(axis, 0, steps.shape[axis]).sub_(steps, alpha=1 / _FLAT)
         return slope.view(levels.shape)
 
-    def smoothed(self, rows: Tensor) -> Tensor:
-        """Turn white noise [row, feature] into fields of variance 1 with the 1/f spectrum of natural images."""
-        images = rows.view(-1, self.height, self.width, self.after)
-        down, across = (torch.fft.fftfreq(side, device=rows.device) for side in (self.height, self.width))
-        gains: Tensor = (down[:, None] ** 2 + across**2 + 4 / (self.height * self.width)).rsqrt()[..., None]
-        fields: Tensor = torch.fft.ifft2(torch.fft.fft2(images, dim=(1, 2)) * gains, dim=(1, 2)).real
-        return fields.reshape(rows.shape) / gains.square().mean().sqrt()
+    def _filtered(self, rows: Tensor, gain: Callable[[Tensor], Tensor]) -> Tensor:
+        """White noise [row, feature] through a filter, given by the squared cycles per image. The variance stays 1."""
+        images = rows.view(len(rows), self.before, self.height, self.width, self.after)
+        down, across = (torch.fft.fftfreq(side, 1 / side, device=rows.device) for side in (self.height, self.width))
+        gains = gain(down[:, None] ** 2 + across**2)[..., None]
+        fields: Tensor = torch.fft.ifft2(torch.fft.fft2(images, dim=(2, 3)) * gains, dim=(2, 3)).real
+        return fields / gains.square().mean().sqrt()
+
+    def fields(self, rows: Tensor) -> Tensor:
+        """Turn white noise into fields with the 1/f spectrum of photographs."""
+        return self._filtered(rows, lambda cycles: (cycles + 4).rsqrt()).reshape(rows.shape)
+
+    def marks(self, rows: Tensor) -> Tensor:
+        """Turn white noise into levels that are over 0 in a few blots, which are rarer away from the middle."""
+        down, across = (torch.linspace(-1, 1, side, device=rows.device) for side in (self.height, self.width))
+        fields = self._filtered(rows, lambda cycles: (cycles / (-2 * _MARK_CYCLES**2)).exp())
+        return (2 * fields - _MARK_FADING * (down[:, None] ** 2 + across**2).square()[..., None]).reshape(rows.shape)

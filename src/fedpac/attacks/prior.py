@@ -21,6 +21,7 @@ _MOST_RECORDS = 512  # Per class as candidates, and overall as a sample of the p
 _SMOOTHED_RECORDS = 128
 _BANDWIDTH = 0.5
 _OFFSETS = 64
+_BACKGROUND_PULL = 0.3  # Beside the total variation, where every pixel is black.
 _RECORDS_PER_PIXEL = 2  # With fewer auxiliary images, they say less of a new one than its smoothness does.
 _DENSE_SHARE = 0.4  # Of a class's variance, left within its cells.
 
@@ -108,6 +109,14 @@ class Prior:
         """Of some records from their class's median, as [class, record, feature]."""
         return torch.stack([each[np.arange(_OFFSETS) % len(each)] for each in self.records]) - self.medians[:, None]
 
+    @cached_property
+    def background(self) -> float:
+        """The share of pixels that are black, less the share that are white."""
+        if self.pixels is None or self.box is None:
+            return 0.0
+        images, box = self.population[0], self.box[..., None]
+        return float((images <= box[0]).float().mean() - (images >= box[1]).float().mean())
+
     @property
     def has_few_images(self) -> bool:
         return self.pixels is not None and sum(map(len, self.known)) < _RECORDS_PER_PIXEL * self.medians.shape[1]
@@ -147,7 +156,11 @@ class Prior:
         if self.box is None:
             return self.pixels.variation_slope(records / (4 * self.spread)).div_(4 * self.spread)
         black, span = self.box[0, :, None], (self.box[1] - self.box[0])[:, None].clamp_min(1e-12)
-        return self.pixels.variation_slope((records - black).div_(span)).div_(span)
+        return (
+            self.pixels.variation_slope((records - black).div_(span))
+            .add_(_BACKGROUND_PULL * self.background)
+            .div_(span)
+        )
 
     def confine(self, records: Tensor) -> Tensor:
         """Move records [trial, 1, feature, record] into the box, or among mixtures of categories, in place."""

@@ -19,6 +19,7 @@ from fedpac.seeds import Seed
 MOST_RECORDS = 48
 _SOLVED = 1e-9  # The share of the layer's squared norm that rounding leaves unexplained.
 _JITTER = 0.5  # Of the prior's spread.
+_ASTRAY = 0.01  # Of an error's squared norm.
 _SPARE_AXES = 8
 _TINY = 1e-30
 
@@ -70,6 +71,12 @@ class _Search:
         cross: Tensor = ((self._columns.mT @ errors) * (self._core @ (self._rows.mT @ inputs))).sum((1, 2))
         return (own - 2 * cross + self._energy) / self._energy.clamp_min(_TINY)
 
+    def is_found(self, records: Tensor) -> Tensor:
+        """Whether each record's error lies in the column space, and is no earlier record's: [trial, 1, 1, record]."""
+        errors = torch.nn.functional.normalize(self.errors(records), dim=1, eps=_TINY)
+        is_within = (self._columns.mT @ errors).square().sum(1) > 1 - _ASTRAY
+        return (is_within & ((errors.mT @ errors).triu(1).amax(1) < 1 - _ASTRAY))[:, None, None]
+
     def _robust(self, errors: Tensor, mixes: Tensor, how: _Pass) -> Tensor:
         """Iteratively reweighted least squares, for each record by itself."""
         columns, trust = self._columns, torch.where(errors == 0, how.zero_weight, 1.0)
@@ -99,15 +106,17 @@ class _Search:
 
 @dataclass(frozen=True)
 class RowSpace:
-    passes: tuple[_Pass, ...] = (_CAUTIOUS, _BOLD, _CAUTIOUS)
+    passes: tuple[_Pass, ...] = (_CAUTIOUS, _CAUTIOUS, _BOLD)
 
     def __call__(self, view: View) -> Tensor:
-        """The candidate that explains the layer best. A trial that is solved is left alone."""
+        """The candidate that explains the layer best. Each further pass starts afresh on the records not yet found."""
         search, best = _Search(view), view.start
         least = view.signal.new_full((len(best),), torch.inf, dtype=torch.float64)
         for number, how in enumerate(self.passes):
             draws = Seed(0).child("row space", number).generator().standard_normal(best.shape[1:])
             records = view.blind + _JITTER * view.prior.spread * best.new_tensor(draws)
+            if number:
+                records = best.where(search.is_found(best), records + view.prior.offsets_for(view.labels, number))
             for index in range(how.rounds):
                 errors = search.errors(records)
                 unexplained = search.unexplained(records, errors)

@@ -1,5 +1,7 @@
 """Records to fit a prior on, where an attacker has too few of its own or none."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -11,7 +13,8 @@ from fedpac.seeds import Seed
 FEWEST_RECORDS = 4  # In all. With fewer, the attacker does as if it had none.
 _FEWEST = 2  # Of a class, for it to have a spread of its own.
 _BORROWED = 16
-_INVENTED = 64
+_INVENTED = 640
+_MOST_VALUES = 4_000_000
 _DEVIATION = 0.25  # Of the box's width.
 
 
@@ -25,12 +28,22 @@ def for_every_class(known: Records, classes: int) -> Records:
     )
 
 
-def invented(features: int, classes: int, box: NDArray[np.float32] | None, pixels: Pixels | None) -> Records:
-    """Smooth random images, or standard normal rows, in mirrored pairs around the box's middle."""
-    half = max(_INVENTED // classes // 2, 1)
-    draws = Seed(0).child("stand-ins").generator().standard_normal((half * classes, features), np.float32)
-    draws = pixels.smoothed(torch.from_numpy(draws)).numpy() if pixels else draws
-    draws = np.concatenate([draws, -draws])
-    if box is not None:
-        draws = (box.mean(0) + _DEVIATION * (box[1] - box[0]) * draws).clip(box[0], box[1])
-    return Records(draws, np.arange(len(draws)) % classes)
+def invented(features: int, classes: int, box: NDArray[np.float32] | None, pixels: Pixels | None) -> Iterator[Records]:
+    """Kinds of record that assume nothing of the data, and nothing of a class.
+
+    The first is standard normal rows, or for images random fields with the spectrum of photographs. Images in a box
+    may also be marks around the middle of a black ground, or of a white one.
+    """
+    count = max(min(_INVENTED, _MOST_VALUES // features), _FEWEST * classes)
+    draws = Seed(0).child("stand-ins").generator().standard_normal((count, features), np.float32)
+    labels = np.arange(count) % classes
+    plain = pixels.fields(torch.from_numpy(draws)).numpy() if pixels else draws
+    if box is None:
+        yield Records(plain, labels)
+        return
+    kinds = [0.5 + _DEVIATION * plain]
+    if pixels:
+        marks = pixels.marks(torch.from_numpy(draws)).numpy()
+        kinds += [marks, 1 - marks]
+    for levels in kinds:
+        yield Records(box[0] + (box[1] - box[0]) * levels.clip(0, 1), labels)

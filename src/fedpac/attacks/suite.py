@@ -66,7 +66,6 @@ class _AtFaceValue:
 
 
 _ONE_ROUND_EFFORT = 4
-_FEW_IMAGES = 100
 
 _plain = partial(Descent, steps=50, prior_weight=0.0, softness=0.0)
 _refined = Descent(likelihood, steps=30, rate=0.25, start=AuxiliaryRecords().likeliest)
@@ -114,6 +113,9 @@ SUITES: dict[Attacker, dict[str, Member]] = {
         **_SHARED,
     },
 }
+
+SOUNDING = _by_entry(entry_likelihood, steps=16, rate=0.3, doubt=(60, 20))
+"""So short and so doubtful that its misfit tells which of several priors suits a gradient."""
 
 CORE: dict[Attacker, tuple[str, ...]] = {
     "server": (GAUSSIAN_PRIOR, NOISE_BLIND, ROWS_ALIKE),
@@ -163,8 +165,7 @@ def for_one_round(prior: Prior, client: Client, is_clean: bool) -> dict[str, Mem
     if relaxations := [] if prior.pixels else list(applicable((RELAXATION_RESTARTED, RELAXATION), prior, client)):
         names = relaxations[:1] if is_clean else [*names, RELAXATION]
     if prior.has_few_images:
-        place = len(names) if sum(map(len, prior.known)) > _FEW_IMAGES else 0
-        names.insert(place, TOTAL_VARIATION_FINE if is_clean else TOTAL_VARIATION)
+        names.insert(0, TOTAL_VARIATION_FINE if is_clean else TOTAL_VARIATION)
     members = {name: SUITES["server"][name] for name in _fitting(names, client)}
     longer = {name: with_budget(each, _ONE_ROUND_EFFORT) for name, each in members.items()}
     return longer | ({ROW_SPACE: SUITES["server"][ROW_SPACE]} if _has_row_space(client) else {})

@@ -6,15 +6,18 @@ not seen.
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fedpac.attacks.descent import Descent
 from fedpac.attacks.observation import Uploads
 from fedpac.attacks.prior import Prior
 from fedpac.attacks.suite import Member
-from fedpac.attacks.view import View
+from fedpac.attacks.view import SIGNAL_RECORDS, View, typical_signal
+from fedpac.auditing.calibration import Calibration
 from fedpac.auditing.scoring import distances, matched
 from fedpac.data.split import Records
 from fedpac.errors import AttackError
@@ -26,6 +29,7 @@ from fedpac.training.client import Client
 _JITTER = 0.05  # Of the prior's spread.
 _REHEARSED_RECORDS = 24
 _MOST_HELD_OUT = 64
+_USUAL_OWN_SHARE = 0.1
 _SURE = 4.0  # Deviations of the noise's squared norm.
 
 
@@ -39,6 +43,13 @@ class Captured:
 
 
 @dataclass(frozen=True, eq=False)
+class Rehearsal:
+    member: Member
+    error: float  # The mean distance from the truth, after any calibration.
+    calibration: Calibration | None
+
+
+@dataclass(frozen=True, eq=False)
 class Inverter:
     client: Client
     weights: Parameters  # [1, 1, ...]
@@ -48,6 +59,13 @@ class Inverter:
     def trial_floats(self) -> int:
         network = self.client.network
         return 4 * network.parameter_count + 14 * self.client.samples * (network.record_floats + network.features)
+
+    @cached_property
+    def _own_share(self) -> Tensor:
+        """Behind many layers a gradient is nearly all its label's, and then only what records differ in is signal."""
+        records, labels = (each[..., :SIGNAL_RECORDS] for each in self.prior.population)
+        whole = self.client.update(self.weights, records, labels).shares.squared_norms.mean().clamp_min(1e-28)
+        return (typical_signal(self.client, self.weights, self.prior) / (_USUAL_OWN_SHARE * whole)).clamp_max(1)
 
     def _beyond_noise(self, values: Parameters, variance: Tensor) -> tuple[Tensor, Tensor]:
         """The squared norm less the noise's, and the deviation of that."""
@@ -66,7 +84,7 @@ class Inverter:
             used=None,
             observation=Uploads(captured.uploads),
             noise_variance=captured.noise_variance,
-            signal=(energy.maximum(deviation) / self.client.samples).clamp_min(1e-20),
+            signal=(energy.maximum(deviation) * self._own_share / self.client.samples).clamp_min(1e-20),
             labels=labels,
             prior=self.prior,
             blind=blind,
@@ -88,8 +106,21 @@ class Inverter:
         energy = self._beyond_noise(captured.uploads, captured.noise_variance)[0].maximum(deviation)
         return ((left - _SURE * deviation).clamp_min(0) / energy.clamp_min(1e-30)).flatten()
 
-    def rehearse(self, member: Member, held_out: Records, noise_variances: Tensor) -> float:
-        """The member's mean distance from the truth, on batches of these records under the trials' own noise."""
+    def misfit(self, member: Member, captured: Captured) -> float:
+        """The mean log of what the member leaves of a gradient.
+
+        It sees the gradient plus fresh noise and is judged on the gradient less that noise. The two are independent, so
+        fitting the noise earns nothing.
+        """
+        streams = TrialStreams(Seed(0).child("halves"), range(len(captured.labels)), captured.labels.device)
+        noise = [captured.noise_variance.sqrt() * streams.normal_like(layer) for layer in captured.uploads]
+        seen = Captured(tuple(map(torch.add, captured.uploads, noise)), 2 * captured.noise_variance, captured.labels)
+        ours = self.client.update(self.weights, self.attack(member, seen), captured.labels).shares.summed()
+        left = tuple(a - b + c for a, b, c in zip(ours, captured.uploads, noise, strict=True))
+        return float(inner(left, left).double().clamp_min(1e-30).log().mean())
+
+    def rehearse(self, member: Member, held_out: Records, noise_variances: Tensor) -> Rehearsal:
+        """Attack batches of these records under the trials' own noise."""
         size, device = self.client.samples, self.weights[0].device
         streams = TrialStreams(Seed(0).child("rehearsal"), range(math.ceil(_REHEARSED_RECORDS / size)), device)
         dealt = streams.permutation(len(held_out)).cpu()[:, torch.arange(size) % len(held_out)].numpy()
@@ -98,8 +129,10 @@ class Inverter:
         variance = noise_variances[torch.arange(len(dealt)) % len(noise_variances)].view(-1, 1, 1, 1).to(device)
         clean = self.client.update(self.weights, records, labels).shares.summed()
         uploads = tuple(layer + variance.sqrt() * streams.normal_like(layer) for layer in clean)
-        rebuilt = self.attack(member, Captured(uploads, variance, labels))
-        return float(distances(matched(rebuilt, records, labels), records).mean())
+        rebuilt = matched(self.attack(member, Captured(uploads, variance, labels)), records, labels)
+        calibration = Calibration.fit(self.prior, rebuilt, records, labels) if isinstance(member, Descent) else None
+        rebuilt = calibration(rebuilt, labels) if calibration else rebuilt
+        return Rehearsal(member, float(distances(rebuilt, records).mean()), calibration)
 
 
 def hold_out(known: Records) -> tuple[Records, Records | None]:
