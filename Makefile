@@ -18,6 +18,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/encryption_speed.py
 	$(BIN)/python benchmarks/reading_speed.py
 	$(if $(FEDPAC_TEST_DATA),$(BIN)/python benchmarks/table_attack.py)
+	$(BIN)/python benchmarks/inversion.py
 	$(BIN)/python benchmarks/simulation_speed.py
 	$(BIN)/python benchmarks/worker_speed.py
 

@@ -1,6 +1,5 @@
 """`fedpac.reconstruct` and `fedpac.recover_labels`: the server's attack, on gradients that were captured anywhere."""
 
-import math
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fedpac.api.evidence import CAUSES, PIXEL_RANGE, SAMPLED_TRIALS, Evidence, some_of
-from fedpac.attacks.suite import ROW_SPACE, SOUNDING, Member, for_one_round
+from fedpac.attacks.suite import ROW_SPACE, Member, for_one_round
 from fedpac.auditing.calibration import Calibration
 from fedpac.auditing.inversion import Captured, Inverter
 from fedpac.engine import start_engine
@@ -57,11 +56,11 @@ class _Job:
         list(engine.map_here(partial(self._attack, member, calibration), chunks))
 
     def _choose_stand_ins(self, chosen: Tensor) -> None:
-        """With no auxiliary images: the kind of invented ones under whose prior a short descent explains most."""
+        """With no auxiliary images: the kind of invented ones whose gradients are most like these."""
         evidence, first = self._evidence, self._inverter
         captured = self._captured(chosen.nonzero()[:SAMPLED_TRIALS, 0].tolist())
         kinds = [(first, None), *((replace(first, prior=prior), held) for prior, held in evidence.other_priors())]
-        misfits = list(evidence.engine.map_here(lambda kind: kind[0].misfit(SOUNDING, captured), kinds))
+        misfits = list(evidence.engine.map_here(lambda kind: kind[0].misfit(captured), kinds))
         self._inverter, self._held_out = kinds[int(np.argmin(misfits))]
 
     def solve(self, is_clean: bool) -> None:

@@ -114,9 +114,6 @@ SUITES: dict[Attacker, dict[str, Member]] = {
     },
 }
 
-SOUNDING = _by_entry(entry_likelihood, steps=16, rate=0.3, doubt=(60, 20))
-"""So short and so doubtful that its misfit tells which of several priors suits a gradient."""
-
 CORE: dict[Attacker, tuple[str, ...]] = {
     "server": (GAUSSIAN_PRIOR, NOISE_BLIND, ROWS_ALIKE),
     "informed": (

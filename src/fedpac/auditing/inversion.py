@@ -30,6 +30,7 @@ _JITTER = 0.05  # Of the prior's spread.
 _REHEARSED_RECORDS = 24
 _MOST_HELD_OUT = 64
 _USUAL_OWN_SHARE = 0.1
+_DRAWS = 16
 _SURE = 4.0  # Deviations of the noise's squared norm.
 
 
@@ -106,17 +107,13 @@ class Inverter:
         energy = self._beyond_noise(captured.uploads, captured.noise_variance)[0].maximum(deviation)
         return ((left - _SURE * deviation).clamp_min(0) / energy.clamp_min(1e-30)).flatten()
 
-    def misfit(self, member: Member, captured: Captured) -> float:
-        """The mean log of what the member leaves of a gradient.
-
-        It sees the gradient plus fresh noise and is judged on the gradient less that noise. The two are independent, so
-        fitting the noise earns nothing.
-        """
-        streams = TrialStreams(Seed(0).child("halves"), range(len(captured.labels)), captured.labels.device)
-        noise = [captured.noise_variance.sqrt() * streams.normal_like(layer) for layer in captured.uploads]
-        seen = Captured(tuple(map(torch.add, captured.uploads, noise)), 2 * captured.noise_variance, captured.labels)
-        ours = self.client.update(self.weights, self.attack(member, seen), captured.labels).shares.summed()
-        left = tuple(a - b + c for a, b, c in zip(ours, captured.uploads, noise, strict=True))
+    def misfit(self, captured: Captured) -> float:
+        """The mean log of how far a gradient lies from what this prior expects. No descent can overfit that."""
+        labels, left = captured.labels.sort().values, captured.uploads
+        for draw in range(_DRAWS):
+            records = self.prior.medians_for(labels) + self.prior.offsets_for(labels, draw)
+            ours = self.client.update(self.weights, records, labels).shares.summed()
+            left = tuple(rest.sub(each, alpha=1 / _DRAWS) for rest, each in zip(left, ours, strict=True))
         return float(inner(left, left).double().clamp_min(1e-30).log().mean())
 
     def rehearse(self, member: Member, held_out: Records, noise_variances: Tensor) -> Rehearsal:
