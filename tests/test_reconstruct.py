@@ -3,13 +3,21 @@ import pytest
 import torch
 from inversion_cases import Capture, decibels, train
 from sklearn.datasets import load_digits, load_wine
+from support import members_for, setting_for, trials_of
 from torch import nn
 
 import fedpac
 from fedpac.attacks.gaussians import LowRankGaussians, fit_gaussians
+from fedpac.attacks.pixels import Pixels
+from fedpac.attacks.prior import Prior
+from fedpac.attacks.suite import ROW_SPACE
+from fedpac.auditing.calibration import Calibration
+from fedpac.data.split import Records
+from fedpac.models.convolution import choice_slope
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
+CPU = torch.device("cpu")
 _DIGITS = load_digits()
 IMAGES, LABELS = torch.tensor(_DIGITS.images[:, None] / 16).float(), torch.tensor(_DIGITS.target)
 KNOWN, PRIVATE = (IMAGES[:600], LABELS[:600]), (IMAGES[600:], LABELS[600:])
@@ -192,7 +200,7 @@ def test_a_convolutional_model_tells_its_images_shape_unless_it_takes_any():
 
 def test_the_low_rank_priors_slope_is_that_of_its_covariance_for_each_records_own_class():
     large = nn.functional.interpolate(KNOWN[0], 16, mode="bilinear").flatten(1).double()
-    gaussians = fit_gaussians([large[KNOWN[1] == label] for label in range(10)], torch.device("cpu"))[0]
+    gaussians = fit_gaussians([large[KNOWN[1] == label] for label in range(10)], CPU)[0]
     assert isinstance(gaussians, LowRankGaussians)
     labels = torch.tensor([[[7, 0, 7]], [[3, 9, 0]]])
     offsets = torch.randn(2, 1, 256, 3, generator=torch.Generator().manual_seed(0))
@@ -201,3 +209,29 @@ def test_the_low_rank_priors_slope_is_that_of_its_covariance_for_each_records_ow
     torch.testing.assert_close(back.float(), offsets, atol=0.02, rtol=0)
     own = large[KNOWN[1] == 4].var(0)
     assert np.corrcoef(covariances[4].diagonal(), own)[0, 1] > 0.95
+
+
+def test_the_calibration_takes_noise_out_of_images_that_it_was_not_fitted_on():
+    records, labels = (each[None] for each in (KNOWN[0].flatten(1).T[None], KNOWN[1][None]))
+    box = np.stack([np.zeros(64, np.float32), np.ones(64, np.float32)])
+    prior = Prior.fit(
+        Records(*(x.numpy() for x in (PRIVATE[0].flatten(1), PRIVATE[1]))), box, (), CPU, Pixels.of((8, 8))
+    )
+    noisy = (records + 0.3 * torch.randn(records.shape, generator=torch.Generator().manual_seed(0))).clamp(0, 1)
+    calibration = Calibration.fit(prior, noisy[..., :300], records[..., :300], labels[..., :300])
+    after = calibration(noisy[..., 300:], labels[..., 300:])
+    assert (after - records[..., 300:]).norm() < 0.7 * (noisy - records)[..., 300:].norm()
+
+
+def test_a_max_pools_soft_slope_is_that_of_a_softmax():
+    random = torch.Generator().manual_seed(0)
+    maps, windows, weights = (torch.randn(each, generator=random) for each in ((2, 3, 20), (2, 3, 4, 5), (2, 3, 10)))
+    width = 0.3 * 0.5 * weights[..., :-1].norm(dim=2)[..., None, None]
+    wanted = torch.func.grad(lambda each: ((each / width).softmax(2) * maps.view_as(each)).sum())(windows)
+    torch.testing.assert_close(choice_slope(maps, windows - windows.amax(2, keepdim=True), weights, 0.5), wanted)
+
+
+def test_in_an_audit_the_row_space_of_all_rounds_gives_up_clipped_records(digits):
+    setting = setting_for(digits, 20, "gaussian:clip=1,multiplier=0", rounds=5)
+    assert ROW_SPACE in members_for(digits, setting, "server")
+    assert trials_of(digits, setting, "server", ROW_SPACE, count=3).means() > 0.99

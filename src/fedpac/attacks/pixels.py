@@ -11,6 +11,7 @@ _FLAT = 0.05  # Of the range from black to white. Smaller steps are charged by t
 _MOST_CHANNELS = 4
 _MARK_CYCLES = 3.5
 _MARK_FADING = 12
+_FILLING = 7  # One image of marks in so many fills its frame, so that no place is ruled out.
 _LEAST_SIDE = 4
 _LEAST_LIKENESS = 0.3
 
@@ -73,4 +74,6 @@ class Pixels:
         """Turn white noise into levels that are over 0 in a few blots, which are rarer away from the middle."""
         down, across = (torch.linspace(-1, 1, side, device=rows.device) for side in (self.height, self.width))
         fields = self._filtered(rows, lambda cycles: (cycles / (-2 * _MARK_CYCLES**2)).exp())
-        return (2 * fields - _MARK_FADING * (down[:, None] ** 2 + across**2).square()[..., None]).reshape(rows.shape)
+        fading = _MARK_FADING * (down[:, None] ** 2 + across**2).square()[..., None]
+        fills_frame = (torch.arange(len(rows), device=rows.device) % _FILLING == 0).view(-1, 1, 1, 1, 1)
+        return (2 * fields - fading * ~fills_frame).reshape(rows.shape)

@@ -74,7 +74,7 @@ class _Search:
     def is_found(self, records: Tensor) -> Tensor:
         """Whether each record's error lies in the column space, and is no earlier record's: [trial, 1, 1, record]."""
         errors = torch.nn.functional.normalize(self.errors(records), dim=1, eps=_TINY)
-        is_within = (self._columns.mT @ errors).square().sum(1) > 1 - _ASTRAY
+        is_within: Tensor = (self._columns.mT @ errors).square().sum(1) > 1 - _ASTRAY
         return (is_within & ((errors.mT @ errors).triu(1).amax(1) < 1 - _ASTRAY))[:, None, None]
 
     def _robust(self, errors: Tensor, mixes: Tensor, how: _Pass) -> Tensor:

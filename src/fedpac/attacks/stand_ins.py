@@ -34,7 +34,8 @@ def invented(features: int, classes: int, box: NDArray[np.float32] | None, pixel
     The first is standard normal rows, or for images random fields with the spectrum of photographs. Images in a box
     may also be marks around the middle of a black ground, or of a white one.
     """
-    count = max(min(_INVENTED, _MOST_VALUES // features), _FEWEST * classes)
+    most = min(_INVENTED, features) if pixels else _INVENTED  # So few that a prior does not trust them over smoothness.
+    count = max(min(most, _MOST_VALUES // features), _FEWEST * classes)
     draws = Seed(0).child("stand-ins").generator().standard_normal((count, features), np.float32)
     labels = np.arange(count) % classes
     plain = pixels.fields(torch.from_numpy(draws)).numpy() if pixels else draws
