@@ -1,8 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 
-.PHONY: demo test bench
+# pip compiles nothing ahead, which is most of an install's time, so Python must keep what it compiles.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-slow bench
 
 demo: $(READY)
 	$(BIN)/fedpac plan digits
@@ -11,7 +15,10 @@ test: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
+	$(PYTEST) -m 'not slow'
+
+test-slow: $(READY)
+	$(PYTEST) -m slow
 
 bench: $(READY)
 	$(BIN)/python benchmarks/engine_speed.py
@@ -25,5 +32,5 @@ bench: $(READY)
 $(READY): pyproject.toml requirements-dev.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "FedPAC needs Python 3.11 or later: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet -r requirements-dev.txt -e '.[dask,encrypt,flower]'
+	$(BIN)/python -m pip install --quiet --no-compile -r requirements-dev.txt -e '.[dask,encrypt,flower]'
 	touch $@

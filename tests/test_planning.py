@@ -21,6 +21,7 @@ def digits_plan():
     return fedpac.plan("digits", quiet=True)
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("digits")
 def test_digits_is_certified_at_160_records_or_fewer(digits_plan):
     plan = digits_plan
@@ -32,6 +33,7 @@ def test_digits_is_certified_at_160_records_or_fewer(digits_plan):
     assert sum(point.is_reported for point in plan.map) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("digits")
 def test_the_digits_plan_keeps_its_caps_on_other_seeds(digits_plan):
     audit = fedpac.audit("digits", plan=digits_plan, seed=1, trials=24, quiet=True)
@@ -41,7 +43,7 @@ def test_the_digits_plan_keeps_its_caps_on_other_seeds(digits_plan):
 
 
 def test_impossible_caps_are_not_certified_and_get_advice(tmp_path, capsys):
-    caps = ["--max-leakage", "0.01", "--max-utility-loss", "0.001"]
+    caps = ["--max-leakage", "0.01", "--max-utility-loss", "0.001", "--model", "linear", "--rounds", "3"]
     assert main(["plan", "wine", *caps, "--json", "--out", str(tmp_path)]) == 3
     printed = capsys.readouterr()
     plan = json.loads(printed.out)
