@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 from dataclasses import dataclass
 from functools import cached_property
 from os import PathLike
@@ -31,12 +30,6 @@ class Contract:
         if plan.status != "certified":
             raise InputError(f"The plan's status is {plan.status}, so it has no setting to run. Follow its advice.")
         contract = cls(plan, is_own_training)
-        total = sum(contract.counts)
-        if not all(math.isclose(site.weight, site.samples / total) for site in plan.sites):
-            raise InputError(
-                "The plan was edited: a site's count is not the one that was certified. Its epsilon and its caps "
-                "rest on every site's count, so plan again."
-            )
         if contract.protection.record_clip and is_own_training:
             raise InputError(
                 f"{plan.protection} clips each record's gradient, which cannot be done to a finished update. Run the "

@@ -1,5 +1,7 @@
 """Notice a certified plan whose setting or caps were changed by hand. This catches slips, not forgery."""
 
+import math
+
 from fedpac.errors import InputError
 from fedpac.results.kinds import Plan
 
@@ -22,6 +24,8 @@ def contradiction(plan: Plan) -> str | None:
     bounds = [leakage, *leakage.attackers.values(), *(leakage.informed.by_class.values() if leakage.informed else ())]
     if len(plan.sites) != plan.training.clients or samples != max(counts) or (is_one_pool and min(counts) != samples):
         return "its sites are not those that were measured"
+    if not all(math.isclose(site.weight, site.samples / sum(counts)) for site in plan.sites):
+        return "a site's count is not the one that was certified"
     if max(each.upper for each in bounds) > plan.caps.max_leakage or not leakage.can_reassure:
         return "its leakage breaks the cap or the control"
     if not (plan.utility_loss.meets(plan.caps.max_utility_loss) and plan.caps.allows(plan.dp.record_epsilon)):
