@@ -18,6 +18,7 @@ from fedpac.training.setting import Setting
 _PROBE_FLOATS = 400_000
 _MEMBER_STEPS = 40  # In a trial, once the members are chosen.
 _PILOT_STEPS = {"server": 2500, "informed": 4000}  # In all, to choose the members and for the control.
+_MOST_USEFUL_WORKERS = 8  # Most steps of a job have no more chunks.
 _WRITTEN_OUT_COST = 8  # Of an informed trial whose observation cannot stay factored.
 
 
@@ -66,4 +67,4 @@ def forecast_seconds(bench: Bench, setting: Setting, workload: Workload) -> floa
         steps = trials * _MEMBER_STEPS + _PILOT_STEPS[attacker]
         per_site = trials * (run + gradient * views * candidates) + cost * steps * step * views * people * schedule.rows
         seconds += per_site * len(setting.each_target())
-    return seconds / bench.engine.workers
+    return seconds / min(bench.engine.workers, _MOST_USEFUL_WORKERS)
