@@ -57,7 +57,8 @@ class Uploads:
             self.values, observed, candidate.layers, grams, strict=True
         ):
             error_slopes.append(times(error, inputs).mul_(alpha).addcmul_(seen, beta, value=-1))
-            ours = given @ summed_like(errors.mul_(alpha), given)
+            mixes = summed_like(errors.mul_(alpha), given)
+            ours = given * mixes if mixes.shape[2] == 1 else given @ mixes
             input_slopes.append(ours.sub_(transposed_times(value, error * beta, given)))
         return Factors(tuple(error_slopes), tuple(input_slopes))
 

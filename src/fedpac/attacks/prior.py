@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -117,6 +118,14 @@ class Prior:
         images, box = self.population[0], self.box[..., None]
         return float((images <= box[0]).float().mean() - (images >= box[1]).float().mean())
 
+    @cached_property
+    def _limits(self) -> tuple[Any, Any]:
+        """The box as two numbers where all features share them, which clamps several times faster."""
+        if self.box is None:
+            return None, None
+        low, high = self.box[..., None]
+        return (float(low[0]), float(high[0])) if (self.box == self.box[:, :1]).all() else (low, high)
+
     @property
     def has_few_images(self) -> bool:
         return self.pixels is not None and sum(map(len, self.known)) < _RECORDS_PER_PIXEL * self.medians.shape[1]
@@ -166,7 +175,7 @@ class Prior:
         """Move records [trial, 1, feature, record] into the box, or among mixtures of categories, in place."""
         if self.categories:
             return self.categories.confine(records)
-        return records if self.box is None else records.clamp_(self.box[0, :, None], self.box[1, :, None])
+        return records if self.box is None else records.clamp_(*self._limits)
 
 
 def _smooth(records: Tensor, draws: Tensor, box: Tensor | None) -> Tensor:

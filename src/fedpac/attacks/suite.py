@@ -48,6 +48,7 @@ ROW_SPACE = "row-space"
 LINEARISED = "linearised"
 POSTERIOR_MEAN = "posterior-mean"
 POSTERIOR_MEAN_CAUTIOUS = "posterior-mean-cautious"
+POSTERIOR_MEAN_HOT = "posterior-mean-hot"
 BALANCED = "balanced-layers"
 TOTAL_VARIATION = "total-variation"
 TOTAL_VARIATION_FINE = "total-variation-fine"
@@ -82,8 +83,8 @@ _SHARED: dict[str, Member] = {
     ROWS_ALIKE: Descent(likelihood, steps=30, rate=0.35, likeness=0.8),
     LINEARISED: Linearised(),
     POSTERIOR_MEAN: _by_entry(entry_likelihood, rate=0.8, doubt=(20, 1.5), averaged=0.5, scatter=0.5),
-    BALANCED: _by_entry(Balanced(), steps=80, rate=1.2, doubt=(10, 0.1), smoothness=3),
-    TOTAL_VARIATION: _by_entry(entry_likelihood, doubt=(15, 1), prior_weight=0.03, smoothness=2),
+    BALANCED: _by_entry(Balanced(), steps=80, rate=1.2, doubt=(10, 0.1), smoothness=1),
+    TOTAL_VARIATION: _by_entry(entry_likelihood, rate=0.25, doubt=(15, 1), prior_weight=0.08, smoothness=1.5),
     "euclidean-adam": _plain(euclidean),
     "euclidean-adagrad": _plain(euclidean, optimiser="adagrad"),
     "cosine-adam": _plain(cosine),
@@ -98,6 +99,7 @@ SUITES: dict[Attacker, dict[str, Member]] = {
         "whitened": Descent(Whitened(0.1), steps=100, doubt=(0.3, 0.003)),
         "whitened-fine": Descent(Whitened(0.02), steps=150, doubt=(0.3, 0.003)),
         ROW_SPACE: row_space.RowSpace(),
+        POSTERIOR_MEAN_HOT: _by_entry(entry_likelihood, steps=80, rate=2.5, doubt=(12, 4), averaged=0.8),
         POSTERIOR_MEAN_CAUTIOUS: _by_entry(entry_likelihood, rate=0.2, doubt=(80, 5), softness=0.1, averaged=0.3),
         TOTAL_VARIATION_FINE: _by_entry(Balanced(), steps=80, rate=1, doubt=(3, 0.1), prior_weight=0.03, smoothness=3),
         RELAXATION: Relaxation(MANY_RECORDS, steps=150),
@@ -158,7 +160,8 @@ def for_one_round(prior: Prior, client: Client, is_clean: bool) -> dict[str, Mem
     if is_clean:
         names = [BALANCED] if prior.pixels else ["whitened-fine", GAUSSIAN_PRIOR_LONG]
     else:
-        names = [POSTERIOR_MEAN, POSTERIOR_MEAN_CAUTIOUS]
+        names = [POSTERIOR_MEAN if client.network.starts_linear else POSTERIOR_MEAN_HOT, POSTERIOR_MEAN_CAUTIOUS]
+        names = names if prior.pixels else [GAUSSIAN_PRIOR_LONG, *names]
     if relaxations := [] if prior.pixels else list(applicable((RELAXATION_RESTARTED, RELAXATION), prior, client)):
         names = relaxations[:1] if is_clean else [*names, RELAXATION]
     if prior.has_few_images:
@@ -173,6 +176,7 @@ def applicable(members: Iterable[str], prior: Prior, client: Client) -> tuple[st
     is_table = prior.levels and client.network.starts_linear
     needs = {
         ROW_SPACE: not is_noisy and _has_row_space(client),
+        POSTERIOR_MEAN_HOT: is_noisy and not client.network.starts_linear,
         BALANCED: not client.network.starts_linear,
         TOTAL_VARIATION: prior.has_few_images,
         TOTAL_VARIATION_FINE: prior.has_few_images and not is_noisy,
