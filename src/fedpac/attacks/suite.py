@@ -84,7 +84,7 @@ _SHARED: dict[str, Member] = {
     LINEARISED: Linearised(),
     POSTERIOR_MEAN: _by_entry(entry_likelihood, rate=0.8, doubt=(20, 1.5), averaged=0.5, scatter=0.5),
     BALANCED: _by_entry(Balanced(), steps=80, rate=1.2, doubt=(10, 0.1), smoothness=1),
-    TOTAL_VARIATION: _by_entry(entry_likelihood, rate=0.25, doubt=(15, 1), prior_weight=0.08, smoothness=1.5),
+    TOTAL_VARIATION: _by_entry(entry_likelihood, doubt=(15, 1), prior_weight=0.03, smoothness=2),
     "euclidean-adam": _plain(euclidean),
     "euclidean-adagrad": _plain(euclidean, optimiser="adagrad"),
     "cosine-adam": _plain(cosine),
