@@ -93,14 +93,14 @@ def test_the_relaxation_works_on_every_kind_of_upload(table, spec, keywords):
 
 def test_pooled_restarts_beat_a_single_one(table):
     view, truth = staged(table, setting_for(table, 12, "none", rounds=1), "server", trials=8)
-    one, five = (truth.error(Relaxation(FEW_RECORDS, 30, restarts)(view)).mean() for restarts in (1, 5))
+    one, five = (truth.error(Relaxation((FEW_RECORDS,) * restarts, 30)(view)).mean() for restarts in (1, 5))
     assert five < 0.9 * one
 
 
 def test_a_relaxation_that_breaks_down_is_an_error_and_not_a_score(table, monkeypatch):
     def broken(view):
         view.uploads.values[0][0, 0, 0, 0] = torch.inf
-        return Relaxation(FEW_RECORDS, 2)(view)
+        return Relaxation((FEW_RECORDS,), 2)(view)
 
     monkeypatch.setitem(SUITES["server"], RELAXATION_RESTARTED, broken)
     with pytest.raises(AttackError, match=RELAXATION_RESTARTED):
@@ -109,10 +109,10 @@ def test_a_relaxation_that_breaks_down_is_an_error_and_not_a_score(table, monkey
 
 def test_the_relaxation_names_the_device_of_every_tensor(table):
     view, _ = staged(table, setting_for(table, 4, "none", rounds=2, model="mlp:8"), "server")
-    expected = Relaxation(FEW_RECORDS, 3)(view)
+    expected = Relaxation((FEW_RECORDS,), 3)(view)
     del vars(view.prior)["mixture"]
     with torch.device("meta"):
-        torch.testing.assert_close(Relaxation(FEW_RECORDS, 3)(view), expected)
+        torch.testing.assert_close(Relaxation((FEW_RECORDS,), 3)(view), expected)
 
 
 def one_hot_table(records, standardised):

@@ -22,11 +22,11 @@ from fedpac.training.client import Update
 
 _REFRESH = 10  # Steps between readings of the misfit's level and of the curvature.
 _FURTHEST_PUSH = 4.0  # In deviations of a sighting.
-_LEAST_CURVATURE = 0.3  # In a feature's own units. Even a record that no upload shows must move.
 _CURVATURE_POWER = 0.89  # Under 1, it draws the features' curvatures together.
 _CROWDING_POWER = 0.7
 _FEWEST = 0.15  # Records per direction of the errors, for the crowding.
 _POOLED_SHARE = 0.3  # Of a restart's steps, at its end.
+_CALMEST = 0.05  # Over those, the heat and the softness fall to this share, so that the numbers settle.
 _DRAWS = 8  # From each restart.
 _RANKING_LEVEL = 0.05  # Of the misfit, for comparing draws.
 
@@ -40,6 +40,7 @@ class Tempering:
     input_floor: tuple[float, float]
     softness: tuple[float, float]  # Of the ReLU masks, in units of the prior's spread.
     sureness: tuple[float, float]  # The precision of a sighting, over the likelihood's curvature.
+    least_precision: float  # In a feature's own units. It keeps apart the records that the uploads hardly show.
     heat: tuple[float, float]  # The variance of the sightings' jitter, over their own.
     noise_heat: float  # What is added to it where noise is all of the misfit. It turns the search into a sampler.
     rate: float
@@ -47,13 +48,42 @@ class Tempering:
     memory: float  # The share of the piled-up misfit that a step keeps.
     later_weight: float  # Of the layers after the first.
 
+    def floors(self, done: float) -> tuple[float, float]:
+        return _annealed(self.error_floor, done), _annealed(self.input_floor, done)
+
+    def metric(self, expected: Misfit, level: Tensor, done: float) -> Metric:
+        return expected.metric(level * _annealed(self.doubt, done), self.floors(done), self.later_weight)
+
 
 MANY_RECORDS = Tempering(
-    (1.2, 0.55), (1.6, 0.12), (0.6, 0.12), (0.31, 0.13), (0.13, 0.08), (0.03, 0.07), 0.3, 0.17, 0.5, 0.8, 0.5
+    doubt=(1.0, 0.8),
+    error_floor=(3.5, 0.13),
+    input_floor=(0.55, 0.08),
+    softness=(0.27, 0.13),
+    sureness=(0.1, 0.07),
+    least_precision=2.0,
+    heat=(0.03, 0.05),
+    noise_heat=0.08,
+    rate=0.18,
+    pull=0.65,
+    memory=0.8,
+    later_weight=0.5,
 )
 FEW_RECORDS = Tempering(
-    (3.5, 0.7), (1.7, 0.7), (0.8, 0.13), (0.83, 0.26), (0.034, 0.056), (0.034, 0.08), 0.3, 0.28, 0.76, 0.75, 0.8
+    doubt=(3.5, 0.7),
+    error_floor=(1.7, 0.7),
+    input_floor=(0.8, 0.13),
+    softness=(0.83, 0.26),
+    sureness=(0.034, 0.056),
+    least_precision=0.3,
+    heat=(0.034, 0.08),
+    noise_heat=0.08,
+    rate=0.28,
+    pull=0.76,
+    memory=0.75,
+    later_weight=0.8,
 )
+"""Hotter and looser, for a layer that has more units than there are records."""
 
 
 def _annealed(pair: tuple[float, float], done: float) -> float:
@@ -93,21 +123,20 @@ class _Curvature:
             return cls(by_record, by_feature)
         return cls(before.by_record.lerp(by_record, 0.7), before.by_feature.lerp(by_feature, 0.3))
 
-    def precision(self, share: Tensor, prior: Prior) -> Tensor:
-        return (share * self.by_record * self.by_feature**_CURVATURE_POWER + _LEAST_CURVATURE) / prior.mixture.units
+    def precision(self, share: Tensor, least: float, prior: Prior) -> Tensor:
+        return (share * self.by_record * self.by_feature**_CURVATURE_POWER + least) / prior.mixture.units
 
 
 @dataclass(frozen=True)
 class Relaxation:
-    tempering: Tempering
-    steps: int  # Of each restart.
-    restarts: int = 1
+    restarts: tuple[Tempering, ...]
+    steps: int  # Of each.
 
     def __call__(self, view: View) -> Tensor:
         """Rebuild the records, as [trial, 1, feature, record]."""
         expected, generator = Misfit.expected(view.following(view.start)[0]), torch.Generator("cpu").manual_seed(0)
-        draws = [each for _ in range(self.restarts) for each in self._search(view, expected, generator)]
-        metric = self._metric(expected, torch.full_like(view.signal[:, :1], _RANKING_LEVEL), 1.0)
+        draws = [each for how in self.restarts for each in self._search(view, how, expected, generator)]
+        metric = self.restarts[0].metric(expected, torch.full_like(view.signal[:, :1], _RANKING_LEVEL), 1.0)
         misfits = (_replayed(view, each)[1] for each in draws)
         losses = torch.cat([inner(each, metric.weigh(each)).sum(1, keepdim=True) for each in misfits], 1).abs() + 1e-20
         if not losses.isfinite().all():  # So that a breakdown is reported.
@@ -115,32 +144,30 @@ class Relaxation:
         weights = (losses.amin(1, keepdim=True) / losses).square()
         return pooled(torch.cat(draws, 1), weights, view.labels, view.prior.spread)
 
-    def _floors(self, done: float) -> tuple[float, float]:
-        return _annealed(self.tempering.error_floor, done), _annealed(self.tempering.input_floor, done)
-
-    def _metric(self, expected: Misfit, level: Tensor, done: float) -> Metric:
-        doubt = _annealed(self.tempering.doubt, done)
-        return expected.metric(level * doubt, self._floors(done), self.tempering.later_weight)
-
-    def _search(self, view: View, expected: Misfit, generator: torch.Generator) -> Iterator[Tensor]:
+    def _search(
+        self, view: View, tempering: Tempering, expected: Misfit, generator: torch.Generator
+    ) -> Iterator[Tensor]:
         """One restart's late candidates."""
-        tempering, prior, spans = self.tempering, view.prior, list(class_spans(view.labels))
+        prior, spans = view.prior, list(class_spans(view.labels))
         kept = {round((self.steps - 1) * (1 - _POOLED_SHARE * draw / (_DRAWS - 1))) for draw in range(_DRAWS)}
         records, sightings, level = view.start, view.start.clone(), torch.ones_like(view.signal[:, :1])
         piled, curvature = tuple(map(torch.zeros_like, view.uploads.values)), None
         for step in range(self.steps):
             done = step / max(self.steps - 1, 1)
-            softness = _annealed(tempering.softness, done) * prior.spread
+            calm = min((1 - done) / _POOLED_SHARE + _CALMEST, 1.0)
+            softness = _annealed(tempering.softness, done) * prior.spread * calm
             update, misfit = _replayed(view, records)
             if step % _REFRESH == 0:
-                level, noise_share = expected.level(misfit, level, self._floors(done))
-                metric = self._metric(expected, level, done)
+                level, noise_share = expected.level(misfit, level, tempering.floors(done))
+                metric = tempering.metric(expected, level, done)
                 probe = update.shares.slope_of_inner(metric.colour(tuple(_normal(generator, each) for each in misfit)))
                 curvature = _Curvature.of(update.pull_back(probe, softness), prior, curvature)
                 # Records whose errors are alike all answer the same misfit, so together they would overshoot.
-                crowding = (_FEWEST + records.shape[3] / expected.rank(self._floors(done)[0])) ** _CROWDING_POWER
-                precision = curvature.precision(_annealed(tempering.sureness, done) * crowding, prior)
-                heat = _annealed(tempering.heat, done) + tempering.noise_heat * noise_share**2
+                crowding = (_FEWEST + records.shape[3] / expected.rank(tempering.floors(done)[0])) ** _CROWDING_POWER
+                precision = curvature.precision(
+                    _annealed(tempering.sureness, done) * crowding, tempering.least_precision, prior
+                )
+                heat = _annealed(tempering.heat, done) * calm + tempering.noise_heat * noise_share**2
                 deviation, jitter = precision.rsqrt(), (heat * tempering.rate * (2 - tempering.rate)).sqrt()
             for pile, each in zip(piled, misfit, strict=True):
                 pile.lerp_(each, 1 - tempering.memory)

@@ -67,6 +67,7 @@ class _AtFaceValue:
 
 
 _ONE_ROUND_EFFORT = 4
+_FEW_CATEGORICAL = 16
 
 _plain = partial(Descent, steps=50, prior_weight=0.0, softness=0.0)
 _refined = Descent(likelihood, steps=30, rate=0.25, start=AuxiliaryRecords().likeliest)
@@ -102,8 +103,8 @@ SUITES: dict[Attacker, dict[str, Member]] = {
         POSTERIOR_MEAN_HOT: _by_entry(entry_likelihood, steps=80, rate=2.5, doubt=(12, 4), averaged=0.8),
         POSTERIOR_MEAN_CAUTIOUS: _by_entry(entry_likelihood, rate=0.2, doubt=(80, 5), softness=0.1, averaged=0.3),
         TOTAL_VARIATION_FINE: _by_entry(Balanced(), steps=80, rate=1, doubt=(3, 0.1), prior_weight=0.03, smoothness=3),
-        RELAXATION: Relaxation(MANY_RECORDS, steps=150),
-        RELAXATION_RESTARTED: Relaxation(FEW_RECORDS, steps=80, restarts=3),
+        RELAXATION: Relaxation((MANY_RECORDS,), steps=150),
+        RELAXATION_RESTARTED: Relaxation((FEW_RECORDS, MANY_RECORDS, FEW_RECORDS), steps=60),
         **_SHARED,
     },
     "informed": {
@@ -168,7 +169,9 @@ def for_one_round(prior: Prior, client: Client, is_clean: bool) -> dict[str, Mem
         names.insert(0, TOTAL_VARIATION_FINE if is_clean else TOTAL_VARIATION)
     members = {name: SUITES["server"][name] for name in _fitting(names, client)}
     longer = {name: with_budget(each, _ONE_ROUND_EFFORT) for name, each in members.items()}
-    return longer | ({ROW_SPACE: SUITES["server"][ROW_SPACE]} if _has_row_space(client) else {})
+    # Records that share categories span too few directions for the row space to single them out.
+    has_row_space = _has_row_space(client) and not (prior.categories and client.samples > _FEW_CATEGORICAL)
+    return longer | ({ROW_SPACE: SUITES["server"][ROW_SPACE]} if has_row_space else {})
 
 
 def applicable(members: Iterable[str], prior: Prior, client: Client) -> tuple[str, ...]:
