@@ -36,7 +36,7 @@ from fedpac.training.client import Client
 
 SETTINGS = Path(__file__).with_name("breaching_settings.json")
 STEPS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384)
-TIMED_RECORDS = {"MLP": 128, "CNN": 32, "table": 2048}
+TIMED_RECORDS = {"MLP": 512, "CNN": 192, "table": 4096}
 BREACHING = Peer("breaching", ("torch==2.14.1", "torchvision==0.29.1", "breaching==0.1.2", "safetensors"))
 Part = tuple[Tensor, Tensor]
 
