@@ -1,6 +1,5 @@
 """`fedpac.inspect`: what reading made of the data."""
 
-import json
 from collections.abc import Sequence
 from html import escape
 from typing import Literal, Unpack
@@ -9,6 +8,7 @@ import numpy as np
 
 from fedpac.data.dataset import Dataset, Kind
 from fedpac.data.loading import ReadingOptions, Source, load
+from fedpac.results.storage import Document
 from fedpac.sections import Section
 from fedpac.terminal_text import aligned, printable
 
@@ -21,10 +21,9 @@ class Column(Section):
     categories: int | None = None
 
 
-class Inspection(Section):
+class Inspection(Document):
     """What `fedpac.inspect` returns. Its fields are the keys of its JSON, which `docs/data.md` explains."""
 
-    format: Literal[1] = 1
     kind: Literal["inspect"] = "inspect"
     name: str
     records: int
@@ -35,9 +34,6 @@ class Inspection(Section):
     columns: tuple[Column, ...]
     guesses: tuple[str, ...]
     notices: tuple[str, ...]
-
-    def to_json(self) -> str:
-        return json.dumps(self.model_dump(mode="json"), indent=2, allow_nan=False) + "\n"
 
     def __str__(self) -> str:
         people = f" of {self.people:,} people" if self.people else ""

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import json
 import re
 from dataclasses import dataclass, field
 from os import PathLike
@@ -18,7 +17,7 @@ from fedpac.data.reading.to_predict import NO_LABEL
 from fedpac.errors import InputError
 from fedpac.files import write_together
 from fedpac.results.model_file import TrainedModel, read_model
-from fedpac.results.storage import FORMAT
+from fedpac.results.storage import json_text
 from fedpac.rounding import percent
 from fedpac.terminal_text import aligned, printable
 from fedpac.training.evaluation import error_rates
@@ -70,7 +69,6 @@ class Predictions:
     def to_json(self) -> str:
         """The summary, which holds no single record's prediction."""
         summary = {
-            "format": FORMAT,
             "kind": "predict",
             "records": len(self.predicted),
             "predicted": self._counts,
@@ -79,7 +77,7 @@ class Predictions:
             "balanced_error": self.balanced_error,
             "notices": self.notices,
         }
-        return json.dumps(summary, indent=2, allow_nan=False) + "\n"
+        return json_text(summary)
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Write `predictions.csv` into a folder."""

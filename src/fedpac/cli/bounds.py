@@ -1,7 +1,6 @@
 """`fedpac bounds NAME`: one command for each function of `fedpac.theory`, with a flag for each of its keywords."""
 
 import inspect
-import json
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, get_args
@@ -10,7 +9,7 @@ from cyclopts import App, Parameter
 
 from fedpac import theory
 from fedpac.errors import InputError
-from fedpac.results.storage import FORMAT
+from fedpac.results.storage import json_text
 from fedpac.theory.inputs import MEANINGS, nesting
 from fedpac.theory.wording import CLAIMS
 
@@ -74,7 +73,7 @@ def _command(statement: Callable[..., theory.Evaluation]) -> Callable[..., int]:
             found = statement(**{name: _read(keywords[name], given) for name, given in flags.items()})
         except InputError as error:
             raise InputError(_about_flags(str(error), keywords)) from None
-        print(json.dumps({"format": FORMAT, **found.model_dump()}, indent=2, allow_nan=False) if as_json else found)
+        print(json_text(found.model_dump()) if as_json else f"{found}\n", end="")
         return 0
 
     shown = [_as_flag(keyword) for keyword in keywords.values()]

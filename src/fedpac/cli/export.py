@@ -1,6 +1,5 @@
 """The `export` command."""
 
-from json import dumps
 from pathlib import Path
 from typing import Annotated
 
@@ -20,9 +19,11 @@ def export(
     json: Annotated[bool, Parameter(help="Print the app's path alone, as JSON.")] = False,
 ) -> int:
     """Write a Flower app that runs a plan at real sites."""
+    from fedpac.results.storage import json_text  # Here, so that `fedpac --help` does not wait for pydantic.
+
     folder = fedpac.export(plan, out=out)
     if json:
-        print(dumps({"format": 1, "kind": "export", "app": str(folder)}, indent=2))
+        print(json_text({"kind": "export", "app": str(folder)}), end="")
     else:
         print(
             f"Wrote a Flower app to {folder}.\n\n{folder / 'README.md'} has the steps for the operator and each site."

@@ -1,6 +1,5 @@
 """The `keys` command."""
 
-from json import dumps
 from pathlib import Path
 from typing import Annotated
 
@@ -18,13 +17,14 @@ def keys(
 ) -> int:
     """Make the clients' secret key and the server's public one."""
     from fedpac.encryption import key_files  # Here, so that `fedpac --help` does not wait for NumPy.
+    from fedpac.results.storage import json_text
 
     folder = checks.path("--out", out)
     fingerprint = key_files.write_keys(folder)[0].fingerprint
     secret, public = str(folder / key_files.SECRET_FILE), str(folder / key_files.PUBLIC_FILE)
     if json:
-        result = {"format": 1, "kind": "keys", "fingerprint": fingerprint, "secret_key": secret, "public_key": public}
-        print(dumps(result, indent=2))
+        result = {"kind": "keys", "fingerprint": fingerprint, "secret_key": secret, "public_key": public}
+        print(json_text(result), end="")
     else:
         print(
             f"Made the keys with fingerprint {fingerprint}.\n\n"

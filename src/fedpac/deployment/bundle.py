@@ -4,18 +4,16 @@ import json
 from pathlib import Path
 from typing import TypeVar
 
-import safetensors
 import safetensors.numpy
 
 from fedpac.deployment.arrays import Arrays, digest
 from fedpac.errors import InputError
-from fedpac.results.storage import parse_section
-from fedpac.sections import Section
+from fedpac.results.storage import Document, parse_document, read_tensors
 
-Fields = TypeVar("Fields", bound=Section)
+Fields = TypeVar("Fields", bound=Document)
 
 
-def pack(fields: Section, **groups: Arrays) -> bytes:
+def pack(fields: Document, **groups: Arrays) -> bytes:
     """The arrays are stored by number and listed by name, since an app may count on their order."""
     names = json.dumps({group: list(arrays) for group, arrays in groups.items()})
     ordered = (each for arrays in groups.values() for each in arrays.values())
@@ -24,18 +22,9 @@ def pack(fields: Section, **groups: Arrays) -> bytes:
 
 
 def unpack(path: Path, model: type[Fields], kind: str) -> tuple[Fields, dict[str, Arrays]]:
-    name = repr(str(path))
-    try:
-        path.open("rb").close()  # For the system's own words on what is wrong.
-        with safetensors.safe_open(path, "np") as file:
-            metadata, numbers = file.metadata() or {}, file.keys()
-            tensors = {number: file.get_tensor(number) for number in numbers}
-    except OSError as error:
-        raise InputError(f"Cannot read {name}: {error.strerror}.") from None
-    except (safetensors.SafetensorError, ValueError, TypeError):
-        raise InputError(f"{name} is damaged: it is not a whole safetensors file.") from None
+    name, (tensors, metadata) = repr(str(path)), read_tensors(path, "np")
     about, names = metadata.get("about", "{}"), metadata.get("names", "")
-    fields = parse_section(about, name, model, kind)
+    fields = parse_document(about, name, model, kind)
     if metadata.get("sha256") != digest(tensors, about, names):
         raise InputError(f"{name} is damaged: its checksum does not match.")
     ordered = (tensors[str(number)] for number in range(len(tensors)))

@@ -1,12 +1,12 @@
 """`run.json`: what happened in a run, and which of the plan's claims still hold."""
 
-import json
 from typing import Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
 from fedpac.deployment.contract import Contract
 from fedpac.report.verdict import guarantee
+from fedpac.results.storage import Document
 from fedpac.sections import Section
 from fedpac.terminal_text import printable
 
@@ -30,10 +30,9 @@ class Attendance(Section):
     rounds: NonNegativeInt  # Those whose step used its upload.
 
 
-class RunReport(Section):
+class RunReport(Document):
     """How a run went, and whether the plan's epsilon, leakage cap and utility cap hold for it."""
 
-    format: Literal[1] = 1
     kind: Literal["run"] = "run"
     status: Literal["complete", "degraded", "stopped"]
     run: str
@@ -45,9 +44,6 @@ class RunReport(Section):
     epsilon: Claim
     leakage: Claim
     utility: Claim
-
-    def to_json(self) -> str:
-        return json.dumps(self.model_dump(mode="json"), indent=2) + "\n"
 
     def __str__(self) -> str:
         lines = [f"The run is {self.status} after {self.rounds} of {self.planned_rounds} rounds."]

@@ -22,7 +22,7 @@ from fedpac.encryption.envelope import Stamp
 from fedpac.errors import FedPACError, InputError
 from fedpac.files import prepare_folder, write_durably, write_together
 from fedpac.results.model_file import MODEL_FILE
-from fedpac.sections import Section
+from fedpac.results.storage import Document
 
 Answers: TypeAlias = Mapping[int, Reply | str]
 """By node: its reply, or in words why there is none."""
@@ -30,8 +30,7 @@ Answers: TypeAlias = Mapping[int, Reply | str]
 CHECKPOINT_FILE = "checkpoint.safetensors"
 
 
-class _Progress(Section):
-    format: Literal[1] = 1
+class _Progress(Document):
     kind: Literal["checkpoint"] = "checkpoint"
     recipe: dict[str, str]
     run: str

@@ -14,7 +14,7 @@ from fedpac.deployment.locks import locked
 from fedpac.deployment.protocol import Reason, RefusalError
 from fedpac.errors import InputError
 from fedpac.files import write_durably
-from fedpac.results.storage import read_result
+from fedpac.results.storage import Document, read_result
 from fedpac.sections import Section
 
 LEDGER_FILE = "ledger.json"
@@ -28,8 +28,7 @@ class Entry(Section):
     request: str  # Its digest.
 
 
-class Ledger(Section):
-    format: Literal[1] = 1
+class Ledger(Document):
     kind: Literal["ledger"] = "ledger"
     recipe: dict[str, str]
     records: str | None  # Their digest. None where an app reads its own.
@@ -46,8 +45,7 @@ class Ledger(Section):
         return self.model_copy(update={"sha256": hashlib.sha256(content.encode()).hexdigest()})
 
 
-class _Kept(Section):
-    format: Literal[1] = 1
+class _Kept(Document):
     kind: Literal["upload"] = "upload"
     run: str
     entry: Entry

@@ -1,7 +1,7 @@
 """Requests and replies as Flower's records. Whatever arrives is checked for its form here."""
 
 from contextlib import suppress
-from typing import Annotated, Literal
+from typing import Annotated
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
@@ -10,8 +10,7 @@ from pydantic import Field
 from fedpac.deployment.arrays import Arrays
 from fedpac.deployment.protocol import Reply, Request
 from fedpac.errors import InputError
-from fedpac.results.storage import parse_section
-from fedpac.sections import Section
+from fedpac.results.storage import Document, parse_document
 
 HEADER = "fedpac"
 ARRAYS = "arrays"  # Where Flower's own strategies put the weights, and so where apps look for them.
@@ -19,8 +18,7 @@ CONFIG = "config"
 _CIPHERTEXT = "fedpac.ciphertext"
 
 
-class _Header(Section):
-    format: Literal[1] = 1
+class _Header(Document):
     run: Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
     round: Annotated[int, Field(ge=1, lt=2**32)]
 
@@ -77,7 +75,7 @@ def from_request(request: Request) -> RecordDict:
 
 def to_request(content: RecordDict) -> Request:
     text, weights, total = _parts(content)
-    header = parse_section(text, "The request", _RequestHeader, "request")
+    header = parse_document(text, "The request", _RequestHeader, "request")
     return Request(header.recipe, header.run, header.round, weights, total, header.is_delivery, header.attended)
 
 
@@ -87,5 +85,5 @@ def from_reply(reply: Reply) -> RecordDict:
 
 def to_reply(content: RecordDict) -> Reply:
     text, upload, ciphertext = _parts(content)
-    header = parse_section(text, "The reply", _ReplyHeader, "reply")
+    header = parse_document(text, "The reply", _ReplyHeader, "reply")
     return Reply(header.run, header.round, header.site, upload, ciphertext)

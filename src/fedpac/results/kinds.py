@@ -1,6 +1,5 @@
 """The three results. Their fields are the keys of their JSON files, which `docs/files.md` explains."""
 
-import json
 from html import escape
 from os import PathLike
 from typing import Literal, Self
@@ -11,7 +10,7 @@ from fedpac import checks
 from fedpac.data.encoding import Encoding
 from fedpac.examples import Examples
 from fedpac.files import write_together
-from fedpac.results.storage import read_result
+from fedpac.results.storage import Document, read_result
 from fedpac.sections import (
     Cap,
     Caps,
@@ -20,7 +19,6 @@ from fedpac.sections import (
     Leakage,
     Metric,
     Scope,
-    Section,
     Seeds,
     Share,
     Site,
@@ -34,8 +32,7 @@ from fedpac.sections.search import Candidate, EncryptionOutlook, FamilyResult, M
 from fedpac.theory.evaluation import Evaluation
 
 
-class Result(Section):
-    format: Literal[1] = 1
+class Result(Document):
     kind: str
     status: str
     samples_per_client: PositiveInt | None
@@ -63,10 +60,6 @@ class Result(Section):
             write_together(target.parent, {target.name: self.to_json().encode()})
         else:
             write_together(target, self._files())
-
-    def to_json(self) -> str:
-        """In ASCII with escapes, so that it is the same in any terminal as in its file."""
-        return json.dumps(self.model_dump(mode="json"), indent=2, allow_nan=False) + "\n"
 
     def to_html(self) -> str:
         """The report: one page that needs no network."""
@@ -148,10 +141,9 @@ class Plan(Measured):
         return plan
 
 
-class RecordsPin(Section):
+class RecordsPin(Document):
     """`records.json`, which stays at the site. It is kept apart from the audit, which a site may hand on."""
 
-    format: Literal[1] = 1
     kind: Literal["records"] = "records"
     sha256: str
 

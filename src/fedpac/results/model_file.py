@@ -3,9 +3,7 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
-import safetensors
 import safetensors.torch
 import torch
 
@@ -14,15 +12,13 @@ from fedpac.errors import InputError
 from fedpac.models.choice import network_for
 from fedpac.models.factors import Parameters
 from fedpac.models.network import Network
-from fedpac.results.storage import parse_section
-from fedpac.sections import Section
+from fedpac.results.storage import Document, file_in, parse_document, read_tensors
 
 MODEL_FILE = "model.safetensors"
 _KEY = "fedpac"
 
 
-class _About(Section):
-    format: Literal[1] = 1
+class _About(Document):
     model: str
     fingerprint: str | None = None
     encoding: Encoding
@@ -42,21 +38,11 @@ class TrainedModel:
 
 def read_model(path: Path, model: object = None) -> TrainedModel:
     """Given the file or its folder. `model` is the user's own, which a file can name and never holds."""
-    name = repr(str(path))
-    try:
-        path = path / MODEL_FILE if path.is_dir() else path
-        name = repr(str(path))
-        path.open("rb").close()  # For the system's own words on what is wrong.
-        with safetensors.safe_open(path, "pt") as file:
-            metadata, names = file.metadata() or {}, file.keys()
-            state = {each: file.get_tensor(each) for each in names}
-    except OSError as error:
-        raise InputError(f"Cannot read {name}: {error.strerror or 'it is not a regular file'}.") from None
-    except (safetensors.SafetensorError, ValueError):
-        raise InputError(f"{name} is damaged, or is no safetensors file. `fedpac train` writes one.") from None
+    path = file_in(path, MODEL_FILE)
+    name, (state, metadata) = repr(str(path)), read_tensors(path, "pt", "`fedpac train` writes one.")
     if _KEY not in metadata:
         raise InputError(f"{name} is not a FedPAC model: it does not carry an encoding.")
-    about = parse_section(metadata[_KEY], name, _About, "model")
+    about = parse_document(metadata[_KEY], name, _About, "model")
     shape, classes = about.encoding.shape, len(about.encoding.classes)
     network = network_for(about.model, about.fingerprint, model, shape, classes, state, is_trained=True)
     for each, wanted in network.layout.shapes.items():

@@ -1,9 +1,12 @@
-"""Reading a result file: its format version first, then its fields."""
+"""The form of FedPAC's files. A reader checks the format version first, and then the fields."""
 
 import json
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, Literal, TypeVar
 
+import safetensors
 from pydantic import ValidationError
 
 from fedpac import checks
@@ -13,10 +16,25 @@ from fedpac.sections import Section
 FORMAT = 1
 _LARGEST_FILE = 64 * 2**20
 
-Loaded = TypeVar("Loaded", bound=Section)
+
+def json_text(fields: Mapping[str, object]) -> str:
+    """With the format version, and in ASCII with escapes, so that it is the same in any terminal as in a file."""
+    return json.dumps({"format": FORMAT, **fields}, indent=2, allow_nan=False) + "\n"
 
 
-def parse_section(content: str | bytes, name: str, model: type[Loaded], kind: str) -> Loaded:
+class Document(Section):
+    """The whole of a file or a message, which therefore carries the format version."""
+
+    format: Literal[1] = 1
+
+    def to_json(self) -> str:
+        return json_text(self.model_dump(mode="json"))
+
+
+Loaded = TypeVar("Loaded", bound=Document)
+
+
+def parse_document(content: str | bytes, name: str, model: type[Loaded], kind: str) -> Loaded:
     """`name` says where the JSON came from. JSON's own reader detects UTF-16 and a BOM."""
     try:
         fields = json.loads(content, object_pairs_hook=checks.unique_keys)
@@ -36,16 +54,37 @@ def parse_section(content: str | bytes, name: str, model: type[Loaded], kind: st
         raise InputError(f"{name} is damaged at {where}: {first['msg']}.") from None
 
 
+def file_in(path: Path, name: str) -> Path:
+    """The file of that name if `path` is a folder, or else `path`. Whatever is wrong with it shows on reading."""
+    with suppress(OSError):
+        if path.is_dir():
+            return path / name
+    return path
+
+
 def read_result(path: Path, model: type[Loaded], kind: str) -> Loaded:
     """Read `kind`.json, given the file or its folder."""
+    path = file_in(path, f"{kind}.json")
     name = repr(str(path))
     try:
-        path = path / f"{kind}.json" if path.is_dir() else path
-        name = repr(str(path))
         with path.open("rb") as file:
             content = file.read(_LARGEST_FILE + 1)
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot read {name}: {getattr(error, 'strerror', error)}.") from None
     if len(content) > _LARGEST_FILE:
         raise InputError(f"{name} is over {_LARGEST_FILE // 2**20} MB, so it is not a FedPAC {kind}.")
-    return parse_section(content, name, model, kind)
+    return parse_document(content, name, model, kind)
+
+
+def read_tensors(path: Path, framework: Literal["pt", "np"], cure: str = "") -> tuple[dict[str, Any], dict[str, str]]:
+    """A safetensors file's tensors, and its metadata."""
+    name = repr(str(path))
+    try:
+        path.open("rb").close()  # For the system's own words on what is wrong.
+        with safetensors.safe_open(path, framework) as file:
+            names = file.keys()
+            return {each: file.get_tensor(each) for each in names}, file.metadata() or {}
+    except OSError as error:
+        raise InputError(f"Cannot read {name}: {error.strerror or 'it is not a regular file'}.") from None
+    except (safetensors.SafetensorError, ValueError, TypeError):
+        raise InputError(f"{name} is damaged: it is not a whole safetensors file. {cure}".rstrip()) from None
