@@ -8,8 +8,8 @@ from cyclopts import Group, Parameter, Token
 
 from fedpac import defaults
 
-CAPS = Group("Caps", sort_key=1)
-SETTING = Group("Setting", sort_key=1)
+_CAPS = Group("Caps", sort_key=1)
+_SETTING = Group("Setting", sort_key=1)
 _EVIDENCE = Group("Evidence", sort_key=2)
 _TRAINING = Group("Training", sort_key=3)
 _RUNNING = Group("Running and output", sort_key=4)
@@ -28,10 +28,10 @@ def _whole(kind: type, tokens: Sequence[Token]) -> int:
         raise ValueError(f"{tokens[0].value!r} is not a whole number.") from None
 
 
-_Whole: TypeAlias = Annotated[int | None, Parameter(converter=_whole)]
+Whole: TypeAlias = Annotated[int | None, Parameter(converter=_whole)]
 
 
-def _flag(group: Group, text: str, default: object = None) -> Parameter:
+def flag(group: Group, text: str, default: object = None) -> Parameter:
     return Parameter(group=group, help=text if default is None else f"{text} Default: {default}.")
 
 
@@ -40,58 +40,58 @@ def _flag(group: Group, text: str, default: object = None) -> Parameter:
 class Caps:
     max_leakage: Annotated[
         float | None,
-        _flag(CAPS, "The share of a blind guess's error that an attack may remove.", defaults.MAX_LEAKAGE),
+        flag(_CAPS, "The share of a blind guess's error that an attack may remove.", defaults.MAX_LEAKAGE),
     ] = None
     max_utility_loss: Annotated[
         float | None,
-        _flag(CAPS, "The extra error allowed.", "a quarter of the lead over a constant guess, at most 0.1"),
+        flag(_CAPS, "The extra error allowed.", "a quarter of the lead over a constant guess, at most 0.1"),
     ] = None
-    max_epsilon: Annotated[float | None, _flag(CAPS, "An optional cap on epsilon, for zeroing one record.")] = None
+    max_epsilon: Annotated[float | None, flag(_CAPS, "An optional cap on epsilon, for zeroing one record.")] = None
     protections: Annotated[
         str | None,
-        _flag(CAPS, "Families to search and compare, as in gaussian,gaussian+encrypt,topk.", defaults.PROTECTIONS),
+        flag(_CAPS, "Families to search and compare, as in gaussian,gaussian+encrypt,topk.", defaults.PROTECTIONS),
     ] = None
 
 
 @Parameter(name="*")
 @dataclass(frozen=True)
 class Setting:
-    samples: Annotated[_Whole, _flag(SETTING, "Records per client.")] = None
-    protection: Annotated[str | None, _flag(SETTING, _SPECS)] = None
+    samples: Annotated[Whole, flag(_SETTING, "Records per client.")] = None
+    protection: Annotated[str | None, flag(_SETTING, _SPECS)] = None
     plan: Annotated[
-        str | None, _flag(SETTING, "A certified plan.json, in place of the setting and training flags.")
+        str | None, flag(_SETTING, "A certified plan.json, in place of the setting and training flags.")
     ] = None
 
 
 @Parameter(name="*")
 @dataclass(frozen=True)
 class Evidence:
-    confidence: Annotated[float | None, _flag(_EVIDENCE, "Of every bound.", defaults.CONFIDENCE)] = None
+    confidence: Annotated[float | None, flag(_EVIDENCE, "Of every bound.", defaults.CONFIDENCE)] = None
     trials: Annotated[
-        _Whole,
-        _flag(
+        Whole,
+        flag(
             _EVIDENCE,
             "Attacked training runs.",
             f"what a plan's margin needs, or else {defaults.AUDIT_TRIALS}",
         ),
     ] = None
-    attacker: Annotated[str | None, _flag(_EVIDENCE, "both, server or informed.", defaults.ATTACKER)] = None
-    show_records: Annotated[bool, _flag(_RUNNING, "Show your own records in the report.")] = False
+    attacker: Annotated[str | None, flag(_EVIDENCE, "both, server or informed.", defaults.ATTACKER)] = None
+    show_records: Annotated[bool, flag(_RUNNING, "Show your own records in the report.")] = False
 
 
 @Parameter(name="*")
 @dataclass(frozen=True)
 class Auditing:
     single_site: Annotated[
-        bool, _flag(SETTING, "The data is one site's: attack the very records it will train on.")
+        bool, flag(_SETTING, "The data is one site's: attack the very records it will train on.")
     ] = False
-    phase_two: Annotated[bool, _flag(_EVIDENCE, "Also train the server's classifier on what it rebuilt.")] = False
+    phase_two: Annotated[bool, flag(_EVIDENCE, "Also train the server's classifier on what it rebuilt.")] = False
 
 
 @Parameter(name="*")
 @dataclass(frozen=True)
 class Keys:
-    keys: Annotated[str | None, _flag(SETTING, "For encrypt, a folder from fedpac keys.", "fresh keys")] = None
+    keys: Annotated[str | None, flag(_SETTING, "For encrypt, a folder from fedpac keys.", "fresh keys")] = None
 
 
 @Parameter(name="*")
@@ -99,31 +99,31 @@ class Keys:
 class Training:
     model: Annotated[
         str | None,
-        _flag(_TRAINING, "linear, mlp:H,H with hidden sizes, cnn, or your own file.py:factory.", defaults.MODEL),
+        flag(_TRAINING, "linear, mlp:H,H with hidden sizes, cnn, or your own file.py:factory.", defaults.MODEL),
     ] = None
-    weights: Annotated[str | None, _flag(_TRAINING, "A safetensors file that the model starts from.", "fresh")] = None
-    clients: Annotated[_Whole, _flag(_TRAINING, "Sites to simulate, where the data has none.", defaults.CLIENTS)] = None
+    weights: Annotated[str | None, flag(_TRAINING, "A safetensors file that the model starts from.", "fresh")] = None
+    clients: Annotated[Whole, flag(_TRAINING, "Sites to simulate, where the data has none.", defaults.CLIENTS)] = None
     skew: Annotated[
-        float | None, _flag(_TRAINING, "Deal labels out unevenly, by this Dirichlet concentration. 0.5 is strong.")
+        float | None, flag(_TRAINING, "Deal labels out unevenly, by this Dirichlet concentration. 0.5 is strong.")
     ] = None
-    auxiliary: Annotated[str | None, _flag(_TRAINING, "Public data for the encoding and the attacker's prior.")] = None
-    rounds: Annotated[_Whole, _flag(_TRAINING, "Uploads per site.", defaults.ROUNDS)] = None
-    local_steps: Annotated[_Whole, _flag(_TRAINING, "Steps that a site takes in a round.", defaults.LOCAL_STEPS)] = None
-    batch_size: Annotated[_Whole, _flag(_TRAINING, "A step's expected Poisson minibatch.", "all the records")] = None
-    learning_rate: Annotated[float | None, _flag(_TRAINING, "The size of a step.", "tuned")] = None
-    metric: Annotated[str | None, _flag(_TRAINING, "error or balanced-error.", defaults.METRIC)] = None
-    delta: Annotated[float | None, _flag(_TRAINING, "The delta at which epsilon is given.", defaults.DELTA)] = None
+    auxiliary: Annotated[str | None, flag(_TRAINING, "Public data for the encoding and the attacker's prior.")] = None
+    rounds: Annotated[Whole, flag(_TRAINING, "Uploads per site.", defaults.ROUNDS)] = None
+    local_steps: Annotated[Whole, flag(_TRAINING, "Steps that a site takes in a round.", defaults.LOCAL_STEPS)] = None
+    batch_size: Annotated[Whole, flag(_TRAINING, "A step's expected Poisson minibatch.", "all the records")] = None
+    learning_rate: Annotated[float | None, flag(_TRAINING, "The size of a step.", "tuned")] = None
+    metric: Annotated[str | None, flag(_TRAINING, "error or balanced-error.", defaults.METRIC)] = None
+    delta: Annotated[float | None, flag(_TRAINING, "The delta at which epsilon is given.", defaults.DELTA)] = None
 
 
 @Parameter(name="*")
 @dataclass(frozen=True)
 class Running:
-    seed: Annotated[_Whole, _flag(_RUNNING, "The same seed gives the same result.", defaults.SEED)] = None
-    device: Annotated[str | None, _flag(_RUNNING, "auto, cpu or cuda.", defaults.DEVICE)] = None
+    seed: Annotated[Whole, flag(_RUNNING, "The same seed gives the same result.", defaults.SEED)] = None
+    device: Annotated[str | None, flag(_RUNNING, "auto, cpu or cuda.", defaults.DEVICE)] = None
     workers: Annotated[
-        _Whole, _flag(_RUNNING, "Processes to start, or with --cluster the chunks to run at once.", "threads")
+        Whole, flag(_RUNNING, "Processes to start, or with --cluster the chunks to run at once.", "threads")
     ] = None
-    cluster: Annotated[str | None, _flag(_RUNNING, "A Dask scheduler's address. The records travel there.")] = None
-    out: Annotated[str | None, _flag(_RUNNING, "The folder for the files.", f"{defaults.OUT}/COMMAND")] = None
-    json: Annotated[bool, _flag(_RUNNING, "Print the result alone, as JSON.")] = False
-    quiet: Annotated[bool, _flag(_RUNNING, "Show no progress.")] = False
+    cluster: Annotated[str | None, flag(_RUNNING, "A Dask scheduler's address. The records travel there.")] = None
+    out: Annotated[str | None, flag(_RUNNING, "The folder for the files.", f"{defaults.OUT}/COMMAND")] = None
+    json: Annotated[bool, flag(_RUNNING, "Print the result alone, as JSON.")] = False
+    quiet: Annotated[bool, flag(_RUNNING, "Show no progress.")] = False
