@@ -22,6 +22,7 @@ import fedpac
 from fedpac import InputError
 from fedpac.attacks.suite import SUITES
 from fedpac.auditing import duration
+from fedpac.auditing.control import replay_error
 from fedpac.cli import main
 from fedpac.errors import TooLargeError
 from fedpac.models import convolution
@@ -241,6 +242,28 @@ def test_weights_that_are_no_safetensors_file_are_refused(tmp_path, content):
         (tmp_path / "w").write_bytes(content)
     with pytest.raises(InputError, match=r"not a whole safetensors|Cannot read"):
         build_network(modules.mlp, SHAPE, 10, tmp_path / "w")
+
+
+@pytest.mark.parametrize("model", ["linear", lambda: nn.Sequential(nn.Linear(64, 10))], ids=["built in", "own"])
+def test_weights_are_taken_at_any_precision_but_never_quantised_complex_or_empty(tmp_path, model):
+    def start_from(dtype):
+        state = {"0.weight": torch.full((10, 64), 0.5), "0.bias": torch.full((10,), 0.5)} if dtype else {}
+        safetensors.torch.save_file({name: each.to(dtype) for name, each in state.items()}, tmp_path / "w")
+        return first_weights(build_network(model, (64,), 10, tmp_path / "w"), [0])
+
+    assert all(start_from(each).eq(0.5).all() for each in (torch.bfloat16, torch.float16, torch.float64))
+    for dtype, cause in ((torch.int8, "int8 in place"), (torch.complex64, "complex64 in place"), (None, "no tensor")):
+        with pytest.raises(InputError, match=cause):
+            start_from(dtype)
+    with pytest.raises(InputError, match=r"a torch tensor at '0\.bias'"):
+        build_network(model, (64,), 10, {"0.bias": np.zeros(10)})
+
+
+@pytest.mark.parametrize("model", [modules.frozen_weight, modules.tied, modules.mlp, modules.frozen_body])
+def test_the_attacker_replays_the_clients_upload_through_frozen_tied_in_place_and_dropout_layers(digits, model):
+    assert (
+        replay_error(digits, setting_for(digits, 3, "none", model=model, rounds=2, clients=2, steps=2), Seed(0)) < 1e-4
+    )
 
 
 def leaky(slope=0.1, skip=True, scale=1.0, frozen=0.0, most=1e9):

@@ -19,6 +19,7 @@ from fedpac.models.layout import Shape
 from fedpac.models.network import Network
 from fedpac.models.source import (
     Source,
+    dtype_problems,
     explained,
     held_tensors,
     is_file_spec,
@@ -130,6 +131,8 @@ def _started(network: Network, weights: Mapping[str, Tensor]) -> Network:
     shapes = network.layout.shapes
     if shapes != {key: tuple(each.shape) for key, each in weights.items()}:
         raise InputError(f"The weights for {network.spec} must be exactly these tensors: {shapes}.")
+    if problems := dtype_problems(weights, shapes):
+        raise InputError(problems[0])
     first = {key: weights[key].float() for key in shapes}
     if broken := [key for key, each in first.items() if not each.isfinite().all()]:
         raise InputError(f"The weights have NaN or infinity in {listed(broken)}.")

@@ -6,7 +6,7 @@ import math
 import runpy
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -67,11 +67,7 @@ def _offered(factory: Callable[..., object], shape: Shape, classes: int) -> dict
     return {key: offer[key] for key, each in parameters.items() if key in offer and each.default is each.empty}
 
 
-def read_weights(weights: object) -> dict[str, Tensor]:
-    """From a safetensors file, or from a `state_dict`."""
-    if isinstance(weights, Mapping) and all(isinstance(each, Tensor) for each in weights.values()):
-        return {name: each.detach().to("cpu", copy=True) for name, each in weights.items()}
-    path = checks.path("weights", weights)
+def _weights_in(path: Path) -> dict[str, Tensor]:
     try:
         return safetensors.torch.load(path.read_bytes())
     except OSError as error:
@@ -81,6 +77,28 @@ def read_weights(weights: object) -> dict[str, Tensor]:
             f"The weights {str(path)!r} are not a whole safetensors file. FedPAC opens no pickle: save them with "
             "safetensors.torch.save_model."
         ) from None
+
+
+def read_weights(weights: object) -> dict[str, Tensor]:
+    """From a safetensors file, or from a `state_dict`."""
+    if not isinstance(weights, Mapping):
+        found = _weights_in(checks.path("weights", weights))
+    elif others := [name for name, each in weights.items() if not isinstance(each, Tensor)]:
+        raise InputError(f"weights must be a file or a state_dict, with a torch tensor at {listed(others)}.")
+    else:
+        found = {name: each.detach().to("cpu", copy=True) for name, each in weights.items()}
+    if not found:
+        raise InputError("The weights hold no tensor. For fresh ones, leave them out.")
+    return found
+
+
+def dtype_problems(weights: Mapping[str, Tensor], real: Collection[str]) -> list[str]:
+    """`real` names the model's floating-point tensors. A cast would take quantised values without their scale."""
+    wrong = [key for key, each in weights.items() if key in real and not each.is_floating_point()]
+    if not wrong:
+        return []
+    kind = str(weights[wrong[0]].dtype).removeprefix("torch.")
+    return [f"The weights hold {kind} in place of floating point in {listed(sorted(wrong))}. Save them as float32."]
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,9 +166,12 @@ def private_copy(module: nn.Module) -> nn.Module:
         raise InputError(f"The model cannot be copied to the CPU. {explained(error)}.") from error
 
 
-def load_into(module: nn.Module, weights: Mapping[str, Tensor], name: str | Path) -> list[str]:
+def load_into(module: nn.Module, weights: Mapping[str, Tensor], name: str) -> list[str]:
     """Return what does not fit. Tensors that `weights` lacks stay as they are."""
-    own, problems = module.state_dict(), []
+    own = module.state_dict()
+    real = [key for key, each in own.items() if isinstance(each, Tensor) and each.is_floating_point()]
+    if problems := dtype_problems(weights, real):
+        return problems
     if unknown := [key for key in weights if key not in own]:
         problems.append(f"The weights hold tensors that {name} lacks: {listed(unknown)}. It has {listed(list(own))}.")
     for key in weights.keys() & own.keys():
