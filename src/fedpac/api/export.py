@@ -11,6 +11,7 @@ from fedpac.errors import InputError
 from fedpac.files import write_together
 from fedpac.models.choice import is_built_in
 from fedpac.results.kinds import Plan
+from fedpac.results.storage import FORMAT
 from fedpac.terminal_text import aligned
 
 _MARK = "# Written by `fedpac export`."
@@ -45,6 +46,7 @@ def export(plan: Plan | str | PathLike[str], *, out: str | PathLike[str]) -> Pat
     sites = [(str(number), site.name, f"{site.samples:,}") for number, site in enumerate(contract.plan.sites, 1)]
     facts = {
         "mark": _MARK,
+        "format": FORMAT,
         "plan": contract.plan,
         "protection": contract.protection.spec,
         "sites": sites,

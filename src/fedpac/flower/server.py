@@ -14,6 +14,7 @@ from fedpac.errors import FedPACError
 from fedpac.flower.messages import to_record
 from fedpac.flower.strategy import PlanStrategy
 from fedpac.randomness import TrialStreams
+from fedpac.results.storage import require_known_format
 from fedpac.seeds import Seed
 
 
@@ -32,6 +33,7 @@ class _ExportedStrategy(PlanStrategy):
 
 
 def _serve(plan: str | PathLike[str], grid: Grid, config: dict[str, Any]) -> None:
+    require_known_format("The app", checks.whole("format", config.get("format", 1), 1, 2**31))
     strategy = _ExportedStrategy(plan, config)
     # The initial weights are public, and those of `fedpac train` with this seed. No noise comes from it.
     seed = Seed(checks.whole("seed", config.get("seed"), 0, 2**63 - 1)).child("train")

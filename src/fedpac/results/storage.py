@@ -34,6 +34,11 @@ class Document(Section):
 Loaded = TypeVar("Loaded", bound=Document)
 
 
+def require_known_format(name: str, version: int) -> None:
+    if version > FORMAT:
+        raise InputError(f"{name} has format {version}, and this FedPAC reads up to {FORMAT}. Upgrade FedPAC.")
+
+
 def parse_document(content: str | bytes, name: str, model: type[Loaded], kind: str) -> Loaded:
     """`name` says where the JSON came from. JSON's own reader detects UTF-16 and a BOM."""
     try:
@@ -42,8 +47,7 @@ def parse_document(content: str | bytes, name: str, model: type[Loaded], kind: s
         raise InputError(f"{name} is not valid JSON: {error}.") from None
     if not isinstance(fields, dict) or type(version := fields.get("format")) is not int:
         raise InputError(f"{name} is not a FedPAC {kind}: it has no format version that is a whole number.")
-    if version > FORMAT:
-        raise InputError(f"{name} has format {version}, and this FedPAC reads up to {FORMAT}. Upgrade FedPAC.")
+    require_known_format(name, version)
     if "kind" in model.model_fields and fields.get("kind") != kind:
         raise InputError(f"{name} is not a FedPAC {kind}: its kind is {fields.get('kind')!r}.")
     try:
