@@ -1,4 +1,8 @@
-"""FedPAC finds and certifies how many records and how much protection federated training needs."""
+"""FedPAC finds and certifies how many records and how much protection federated training needs.
+
+The names in `__all__` are public, here and in `fedpac.stats`, `fedpac.theory` and `fedpac.flower`.
+Every other module and name is internal, and may change in any release.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

@@ -17,13 +17,13 @@ from fedpac.flower.node import log, open_site, own_contract, own_place, respond,
 from fedpac.terminal_text import printable
 
 _READING = {name.replace("_", "-"): name for name in ReadingOptions.__annotations__}
-_KEYS = ("plan", "data", "state", "site-name", "site-number", "audit", "secret-key", "model", "weights", *_READING)
+NODE_KEYS = ("plan", "data", "state", "site-name", "site-number", "audit", "secret-key", "model", "weights", *_READING)
 
 
 def _site(context: Context, request: Request) -> Site:
     given = context.node_config
     for key in given:  # A misspelt audit would go unchecked.
-        checks.choice("key of --node-config", key, _KEYS)
+        checks.choice("key of --node-config", key, NODE_KEYS)
     contract = own_contract(context, is_own_training=False)
     reading = cast(ReadingOptions, {name: given[key] for key, name in _READING.items() if key in given})
     data = read_datasets(Sources(setting(context, "data", "this site's records"), reading), contract.plan)[0]
