@@ -106,6 +106,7 @@ def _pld_epsilon(
             deltas = loss.get_delta_for_epsilon(np.arange(low, high + 1) * gap)
             # Dense, because the sparse form computes size ** steps as an exact integer.
             step = pld_pmf.create_pmf_pessimistic_connect_dots_fixed_gap(gap, low, high, deltas).to_dense_pmf()
+            # dp-accounting has no public way to the probabilities, which is why its version is held under 0.7.
             first, last = common.compute_self_convolve_bounds(step._probs, steps, _TAIL_MASS)
             if last - first <= _RUN_POINTS:
                 return float(step.self_compose(steps, _TAIL_MASS).get_epsilon_for_delta(delta))
