@@ -36,6 +36,7 @@ class Cluster(Pool):
         except ImportError:
             raise InputError(
                 "A cluster needs the extra fedpac[dask]. In FedPAC's folder, run: pip install '.[dask]'"
+                "\nWithout that folder: pip install 'dask[distributed]>=2025.1'"
             ) from None
         self._address, self._lock, self._relay = address, threading.Lock(), _relay()
         self._uploaded: dict[str, object] = {}

@@ -4,7 +4,8 @@ from importlib.util import find_spec
 
 if find_spec("flwr") is None:
     raise ModuleNotFoundError(
-        "fedpac.flower needs Flower, from the extra fedpac[flower]. In FedPAC's folder: pip install '.[flower]'",
+        "fedpac.flower needs Flower, from the extra fedpac[flower]. In FedPAC's folder: pip install '.[flower]'"
+        "\nWithout that folder: pip install 'filelock>=3.13' 'flwr>=1.42,<1.43'",
         name="flwr",
     )
 
