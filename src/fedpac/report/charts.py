@@ -34,7 +34,10 @@ def _leakage_bars(result: Measured, bounds: Sequence[tuple[str, TrialBound | Cla
     """Without a cap the scale is the whole range, so that the picture's size means something."""
     cap = result.caps.max_leakage if result.caps else None
     scale = min(_HEADROOM * max(cap, result.leakage.upper), 1.0) if cap else 1.0
-    return [Bar(name, each.mean, each.upper, cap, scale, f"{each.trials} trials") for name, each in bounds]
+    return [
+        Bar(name, each.mean, each.upper, cap, scale, f"{each.trials} trial{'s' * (each.trials != 1)}")
+        for name, each in bounds
+    ]
 
 
 def attacker_bars(result: Measured) -> list[Bar]:
