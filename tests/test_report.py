@@ -83,6 +83,12 @@ def test_an_audit_never_reads_as_a_certificate():
     assert 'class="verdict bad"' in audit.to_html() and "Rebuilt with protection" not in audit.to_html()
 
 
+def test_a_simulated_model_is_said_to_have_no_guarantee_before_any_epsilon():
+    run = fedpac.train("wine", samples=5, protection=NOISY, **SMALL)
+    for text in (" ".join(str(run).split()), Page(run.to_html()).text):
+        assert text.index("The saved model has no privacy guarantee") < text.index("epsilon")
+
+
 def test_a_result_of_the_server_alone_says_so():
     assert "Only the server's attack was run" in audit_of("wine", attacker="server").assumptions[0]
 

@@ -214,6 +214,11 @@ def guarantee(result: Result) -> str:
         f"Against every possible attacker, one {unit} has differential privacy with "
         f"epsilon {rounding.epsilon(dp.record_epsilon)} (delta {rounding.odds(dp.delta)})."
     )
+    if result.kind == "train":
+        sentence = (
+            "The saved model has no privacy guarantee, as this simulation's noise comes from the seed. "
+            f"At real sites, and {sentence[0].lower()}{sentence[1:]}"
+        )
     if dp.record_epsilon > _EMPTY_EPSILON:
         sentence += " An epsilon this large guarantees next to nothing."
     elif dp.record_epsilon > _WEAK_EPSILON:
