@@ -90,7 +90,7 @@ def for_measurement(
         *_of_attackers(setting, leakage, dp),
         "The leakage bound covers the rebuilding of a record's features. It does not cover its label, or whether "
         "a person took part: both come far more easily.",
-        "Leakage is an average. Single records, or single columns, can come out much better than it suggests.",
+        "Leakage is an average. Single records, or single columns, can leak far more than it suggests.",
         f"It holds for the attacks that were run, with their budget and {scope.auxiliary_records:,} auxiliary "
         "records. A stronger attacker may do better.",
         _ENCRYPTED if protection.is_encrypted else _SERVER,
