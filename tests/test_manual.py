@@ -216,8 +216,8 @@ def write_a_readers_files(folder):
     visits = table(3, 200)
     visits.loc[visits.index.repeat(2)].rename_axis("patient").to_csv(folder / "visits.csv")
     for seed, name in enumerate(["cleveland", "hungarian", "switzerland", "va"]):
-        heart = table(seed, 100).assign(outcome=lambda x: (x.outcome == "ill") * (1 + np.arange(100) % 4))
-        heart.assign(f=heart.f.mask(heart.f > 1)).to_csv(
+        heart = table(seed, 200).assign(outcome=lambda x: (x.outcome == "ill") * (1 + np.arange(200) % 4))
+        heart.assign(f=heart.f.mask(heart.f > 1.5)).to_csv(
             folder / f"processed.{name}.data", header=False, index=False, na_rep="?"
         )
     (model,) = (each.text for each in EXAMPLES if "def make_model" in each.text)
