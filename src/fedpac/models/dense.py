@@ -134,8 +134,16 @@ class DenseNetwork(Network):
             layers.append(torch.nn.functional.pad(matrix, (0, 1)).contiguous())
         return tuple(layers)
 
-    def _forward(self, weights: Parameters, features: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-        inputs = [with_bias_row(features)]
+    def holding(self, features: Tensor) -> "DenseNetwork":
+        given = with_bias_row(features)
+        return _Holding(self.widths, features, (given, dot(given, given)))
+
+    def _first_inputs(self, features: Tensor) -> tuple[Tensor, Tensor | None]:
+        """With their squared norms, if those are at hand."""
+        return with_bias_row(features), None
+
+    def _forward(self, weights: Parameters, given: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        inputs = [given]
         outputs = [times(weights[0], inputs[0])]
         for matrix in weights[1:]:
             inputs.append(with_bias_row(outputs[-1]).relu_())
@@ -143,10 +151,11 @@ class DenseNetwork(Network):
         return inputs, outputs
 
     def logits(self, weights: Parameters, features: Tensor) -> Tensor:
-        return self._forward(weights, features)[1][-1]
+        return self._forward(weights, with_bias_row(features))[1][-1]
 
     def backpropagate(self, weights: Parameters, features: Tensor, labels: Tensor) -> DensePass:
-        inputs, outputs = self._forward(weights, features)
+        given, record_norms = self._first_inputs(features)
+        inputs, outputs = self._forward(weights, given)
         logits = outputs.pop()
         probabilities = logits.sub_(logits.amax(2, keepdim=True)).exp_()
         probabilities /= probabilities.sum(2, keepdim=True)
@@ -161,4 +170,13 @@ class DenseNetwork(Network):
             mask = inputs[layer + 1][:, :, :-1].sign()
             errors.insert(0, unmasked * mask)
             hidden.insert(0, (outputs[layer], mask, unmasked))
-        return DensePass(Factors(tuple(errors), tuple(inputs)), weights, probabilities, tuple(hidden))
+        return DensePass(Factors(tuple(errors), tuple(inputs), record_norms), weights, probabilities, tuple(hidden))
+
+
+@dataclass(frozen=True, eq=False)
+class _Holding(DenseNetwork):
+    records: Tensor
+    prepared: tuple[Tensor, Tensor]
+
+    def _first_inputs(self, features: Tensor) -> tuple[Tensor, Tensor | None]:
+        return self.prepared if features is self.records else super()._first_inputs(features)

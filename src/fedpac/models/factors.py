@@ -30,8 +30,11 @@ def total(terms: Iterable[Tensor]) -> Tensor:
 
 def dot(left: Tensor, right: Tensor) -> Tensor:
     """Dot products along the width, as [trial, view, 1, record]."""
-    if left.stride(2) == 1 and left.shape[2] >= _LONG and left is right:
-        return torch.square(torch.linalg.vector_norm(left, dim=2, keepdim=True))
+    if left.stride(2) == 1 and left.shape[2] >= _LONG:  # Then the products are too many to write down.
+        if left is right:
+            return torch.square(torch.linalg.vector_norm(left, dim=2, keepdim=True))
+        if left.stride() == right.stride() and left.shape == right.shape and left.stride(3) > left.stride(1):
+            return (left.permute(0, 3, 1, 2)[..., None, :] @ right.permute(0, 3, 1, 2)[..., None])[..., 0].movedim(1, 3)
     return (left * right).sum(2, keepdim=True)
 
 
@@ -95,11 +98,13 @@ class Factors:
 
     errors: tuple[Tensor, ...]  # per layer [trial, view, out, record]
     inputs: tuple[Tensor, ...]  # per layer [trial, view, in + 1, record]; the last row is the bias's 1
+    record_norms: Tensor | None = None  # The squared norms of the first inputs, where they are known already.
 
     @classmethod
     def written_out(cls, gradients: Sequence[Tensor]) -> "Factors":
         """From gradients [trial, view, value, record] that are no outer products."""
-        return cls(tuple(gradients), tuple(each.new_ones(*each.shape[:2], 1, each.shape[3]) for each in gradients))
+        # The ones lie in memory as the gradients do, and hand that order on to every product with them.
+        return cls(tuple(gradients), tuple(torch.ones_like(each[:, :, :1]) for each in gradients))
 
     def joined(self, later: "Factors") -> "Factors":
         return Factors(self.errors + later.errors, self.inputs + later.inputs)
@@ -111,7 +116,9 @@ class Factors:
     @cached_property
     def layer_norms(self) -> tuple[tuple[Tensor, Tensor], ...]:
         """Per layer, the squared norms of the errors and of the inputs."""
-        return tuple((dot(error, error), dot(given, given)) for error, given in self.layers)
+        first, *later = self.inputs
+        known = dot(first, first) if self.record_norms is None else self.record_norms
+        return tuple(zip(map(dot, self.errors, self.errors), (known, *map(dot, later, later)), strict=True))
 
     @cached_property
     def squared_norms(self) -> Tensor:

@@ -77,6 +77,10 @@ class Network(ABC):
     def initial(self, streams: TrialStreams) -> Parameters:
         """The weights that each trial starts from."""
 
+    def holding(self, features: Tensor) -> "Network":
+        """The same network, with the work done ahead that every step on this very tensor shares. It must not change."""
+        return self
+
     @abstractmethod
     def logits(self, weights: Parameters, features: Tensor) -> Tensor:
         """As [trial, view, class, record]."""

@@ -94,6 +94,8 @@ class Client:
 
     def _gradient(self, weights: Parameters, hand: Hand, used: Tensor | None) -> Parameters:
         """The sum of a step's shares, a block of records at a time, so that memory does not grow with their count."""
+        if hand.labels.shape[2] <= self.records_at_once:
+            return self.update(weights, hand.features, hand.labels, used).shares.summed()
         summed: Parameters = ()
         for start in range(0, hand.labels.shape[2], self.records_at_once):
             cut = (..., slice(start, start + self.records_at_once))

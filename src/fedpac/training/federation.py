@@ -1,7 +1,7 @@
 """Whole federated runs, many at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import TypeAlias
 
@@ -81,13 +81,14 @@ def endless_rounds(
     """
     dealt, shares = [rows_of(pool, people) for people in deal], setting.weights
     held = [(each.client, *gather(pool, rows), part) for each, (rows, part) in zip(setting.cohorts, dealt, strict=True)]
+    steppers = [replace(client, network=client.network.holding(features)) for client, features, *_ in held]
     weights = setting.client.network.initial(streams)
     rate = weights[0].new_tensor(rates or [setting.learning_rate]).view(-1, 1, 1, 1)
     while True:
         turns = []
-        for client, features, labels, parts in held:
+        for (client, features, labels, parts), stepper in zip(held, steppers, strict=True):
             hand = client.sample(features, labels, parts, streams)
-            upload, walk = client.upload(weights, hand, rate, streams)
+            upload, walk = stepper.upload(weights, hand, rate, streams)
             turns.append(Turn(client, hand, walk, upload))
         uploads = side_by_side([turn.upload.values for turn in turns])
         average = mean(uploads) if mean else setting.client.protection.mean(uploads, shares)
