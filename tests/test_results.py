@@ -82,6 +82,8 @@ def edited(**changes):
         (edited(training={"local_steps": 5}), "edited: its training"),
         (edited(training={"batch_size": 5}), "edited: its training"),
         (edited(dp={"epsilon": 0.1}), "edited: its epsilon"),
+        (edited().replace(b"multiplier=0.42", b"multiplier=0.01"), "edited: .*do not give its epsilon"),
+        (edited().replace(b'"rounds": 6', b'"rounds": 60'), "edited: .*do not give its epsilon"),
         (edited(training={"momentum": 0.9}), "training.momentum"),
         (edited(sites=[]), "site"),
     ],

@@ -3,7 +3,20 @@
 import math
 
 from fedpac.errors import InputError
+from fedpac.protections.base import Schedule
+from fedpac.protections.spec import parse_protection
 from fedpac.results.kinds import Plan
+
+_SLACK = 1.01  # For another version's accounting.
+
+
+def _gives_its_epsilon(plan: Plan) -> bool:
+    """An editor's "replace all" changes the setting and the certificate's copy of it alike."""
+    training, fewest = plan.training, min(site.samples for site in plan.sites)
+    batch_size = training.batch_size and min(training.batch_size, fewest)
+    schedule = Schedule(fewest, training.local_steps, batch_size, training.rows_per_person)
+    found = parse_protection(plan.protection).epsilon(schedule, training.rounds, plan.dp.delta)
+    return plan.dp.epsilon is None or (found is not None and found <= _SLACK * plan.dp.epsilon)
 
 
 def contradiction(plan: Plan) -> str | None:
@@ -30,6 +43,8 @@ def contradiction(plan: Plan) -> str | None:
         return "its leakage breaks the cap or the control"
     if not (plan.utility_loss.meets(plan.caps.max_utility_loss) and plan.caps.allows(plan.dp.record_epsilon)):
         return "its utility loss or its epsilon breaks a cap"
+    if not _gives_its_epsilon(plan):
+        return "its protection and training do not give its epsilon"
     return None
 
 
