@@ -151,6 +151,7 @@ class DenseNetwork(Network):
         return inputs, outputs
 
     def logits(self, weights: Parameters, features: Tensor) -> Tensor:
+        features = features[:1] if features.stride(0) == 0 and len(weights[0]) > 1 else features  # All trials' alike.
         return self._forward(weights, with_bias_row(features))[1][-1]
 
     def backpropagate(self, weights: Parameters, features: Tensor, labels: Tensor) -> DensePass:
@@ -170,7 +171,9 @@ class DenseNetwork(Network):
             mask = inputs[layer + 1][:, :, :-1].sign()
             errors.insert(0, unmasked * mask)
             hidden.insert(0, (outputs[layer], mask, unmasked))
-        return DensePass(Factors(tuple(errors), tuple(inputs), record_norms), weights, probabilities, tuple(hidden))
+        return DensePass(
+            Factors(tuple(errors), tuple(inputs), record_norms=record_norms), weights, probabilities, tuple(hidden)
+        )
 
 
 @dataclass(frozen=True, eq=False)

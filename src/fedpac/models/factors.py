@@ -6,7 +6,7 @@ come from dot products of the factors.
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from typing import TypeAlias
 
@@ -98,7 +98,7 @@ class Factors:
 
     errors: tuple[Tensor, ...]  # per layer [trial, view, out, record]
     inputs: tuple[Tensor, ...]  # per layer [trial, view, in + 1, record]; the last row is the bias's 1
-    record_norms: Tensor | None = None  # The squared norms of the first inputs, where they are known already.
+    record_norms: Tensor | None = field(default=None, kw_only=True)  # Of the first inputs, squared, if known already.
 
     @classmethod
     def written_out(cls, gradients: Sequence[Tensor]) -> "Factors":

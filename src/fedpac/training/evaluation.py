@@ -28,7 +28,8 @@ def _blocks(weights: Parameters, records: Records) -> Iterator[tuple[Tensor, Ten
 
 def mistakes(network: Network, weights: Parameters, records: Records) -> Mistakes:
     """As [run, record]. A run that diverged gets every record wrong."""
-    wrong = [network.logits(weights, features).argmax(2) != labels for features, labels in _blocks(weights, records)]
+    blocks = _blocks(weights, records)
+    wrong = [network.logits(weights, features).max(2).indices != labels for features, labels in blocks]  # Beats argmax.
     return np.asarray((torch.cat(wrong, 2)[:, 0] | ~is_finite(weights)[:, None]).cpu().numpy(), dtype=np.float64)
 
 
