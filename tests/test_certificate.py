@@ -8,7 +8,9 @@ import fedpac
 from fedpac.attacks.descent import Descent
 from fedpac.attacks.objectives import likelihood
 from fedpac.attacks.suite import GAUSSIAN_PRIOR, SUITES
+from fedpac.auditing.control import run_control
 from fedpac.auditing.leakage import Evidence, summarise
+from fedpac.auditing.scoring import score
 from fedpac.auditing.utility import Comparison, loss_bounds, runs_needed
 from fedpac.data.split import split
 from fedpac.planning.certify import certify
@@ -76,7 +78,7 @@ def comparison(runs, metric="error", diverged=False):
     labels = (np.arange(2000) % 20 == 0).astype(int)
     constant = labels.astype(float)
     runs = np.tile(runs(constant), (36, 1))
-    return Comparison(runs, np.arange(36) < diverged, np.zeros(2000), constant, labels, metric, 0.05).summary()
+    return Comparison(runs, np.arange(36) < diverged, np.zeros(2000), constant, labels, metric, 0.05).summary
 
 
 def test_a_model_that_ignores_the_rare_class_passes_no_cap():
@@ -151,3 +153,24 @@ def test_a_server_that_learns_nothing_even_from_clean_uploads_cannot_vouch_alone
     )
     assert audit.leakage.control.informed > 0.3 and audit.leakage.control.server_over_floor < 0.1
     assert audit.status == "inconclusive"
+
+
+def test_the_control_must_be_able_to_break_the_cap(wine):
+    bare = [setting_for(wine, 10, "none", rounds=3, model="mlp:8")]
+    usual = run_control(wine, bare, {"informed"}, Seed(0))
+    assert usual.passed and usual.needed == 0.3
+    assert run_control(wine, bare, {"informed"}, Seed(0), cap=usual.informed - 1e-4).passed
+    assert not run_control(wine, bare, {"informed"}, Seed(0), cap=usual.informed + 1e-4).passed
+
+
+@pytest.mark.parametrize(("error", "blind"), [(np.nan, 1.0), (1.0, np.nan), (np.inf, 1.0)])
+def test_a_distance_that_is_no_number_never_scores_zero(error, blind):
+    with pytest.raises(fedpac.FedPACError, match="leakage is unknown"):
+        score(np.array([error]), np.array([blind]))
+
+
+def test_a_thin_prior_is_pointed_out():
+    keywords = {"samples": 10, "protection": NOISY, "trials": 1, "attacker": "informed", "model": "linear", "rounds": 1}
+    thin, ample = (fedpac.audit(blobs(), auxiliary=blobs(n, seed=1), quiet=True, **keywords) for n in (10, 100))
+    assert "very few similar records" in " ".join(thin.notices)
+    assert "very few similar records" not in " ".join(ample.notices)

@@ -23,10 +23,10 @@ def digits_plan():
 
 @pytest.mark.slow
 @pytest.mark.xdist_group("digits")
-def test_digits_is_certified_at_160_records_or_fewer(digits_plan):
+def test_digits_is_certified_at_200_records_or_fewer(digits_plan):
     plan = digits_plan
     assert (plan.status, plan.caps.max_leakage, plan.caps.max_utility_loss) == ("certified", 0.15, 0.1)
-    assert plan.samples_per_client <= 160
+    assert plan.samples_per_client <= 200
     assert plan.samples_per_client == min(each.samples for each in plan.candidates if each.outcome == "passed")
     assert plan.leakage.upper == max(plan.leakage.server.upper, plan.leakage.informed.upper) <= 0.15
     assert plan.utility_loss.upper <= 0.1 and plan.utility_loss.runs == 36
@@ -138,3 +138,8 @@ def test_a_plan_is_refused_for_other_data_or_beside_other_settings(small_plan):
 def test_an_absurdly_small_cap_is_simply_not_certified():
     plan = fedpac.plan(blobs(), max_leakage=1e-70, trials=4, attacker="informed", model="linear", rounds=1, quiet=True)
     assert plan.status == "not_certified"
+
+
+def test_a_looser_utility_cap_keeps_its_distance_from_the_constant_guess():
+    keywords = {"max_leakage": 0.3, "attacker": "informed", "model": "linear", "rounds": 2, "quiet": True}
+    assert fedpac.plan(blobs(300), max_utility_loss=0.9, **keywords).status == "certified"

@@ -81,6 +81,7 @@ def edited(**changes):
         (edited(caps={"max_leakage": 0.001}), "edited: its leakage"),
         (edited(training={"local_steps": 5}), "edited: its training"),
         (edited(training={"batch_size": 5}), "edited: its training"),
+        (edited(confidence=0.999), "edited: its confidence"),
         (edited(dp={"epsilon": 0.1}), "edited: its epsilon"),
         (edited().replace(b"multiplier=0.42", b"multiplier=0.01"), "edited: .*do not give its epsilon"),
         (edited().replace(b'"rounds": 6', b'"rounds": 60'), "edited: .*do not give its epsilon"),

@@ -88,7 +88,7 @@ def test_the_server_rebuilds_a_batch_on_which_a_descent_stalls(table, samples, r
 )
 def test_the_relaxation_works_on_every_kind_of_upload(table, spec, keywords):
     setting = setting_for(table, 8, spec, **({"rounds": 2, "model": "mlp:16"} | keywords))
-    assert trials_of(table, setting, "server", RELAXATION, count=2).means() > 0.5
+    assert trials_of(table, setting, "server", RELAXATION, count=6).means() > 0.5
 
 
 def test_pooled_restarts_beat_a_single_one(table):

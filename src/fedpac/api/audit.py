@@ -110,7 +110,7 @@ def audit(
         targets = [setting] if single_site else setting.each_target()
         evidence = gather_evidence(bench, targets, planned, caps.max_leakage if caps and not trials else None, streams)
         comparison = None if test is None else compare(bench, setting, job.reference(), test, streams.child("utility"))
-        findings = conclude(bench, setting, evidence, comparison, streams)
+        findings = conclude(bench, setting, evidence, comparison, caps, streams)
         status = findings.status(caps)
         reason = _objection(recipe, findings) if status == "holds" else None
         if caps and not caps.allows(setting.privacy(recipe.delta).record_epsilon):

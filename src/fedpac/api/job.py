@@ -174,4 +174,6 @@ def start_job(
             bench = replace(
                 bench, folds=tuple(replace(bench, data=each.data, may_attack=each.may_attack) for each in home.folds)
             )
+        else:
+            bench = bench.knowing_others(home.folds[0].may_attack if home else None)
         yield Job(recipe, bench, confidence, folder, started)

@@ -7,6 +7,7 @@ import numpy as np
 
 from fedpac.api.inputs import Inputs
 from fedpac.api.recipe import Recipe
+from fedpac.data.home import is_thin
 from fedpac.data.split import split
 from fedpac.errors import InputError
 from fedpac.results.integrity import contradiction
@@ -38,6 +39,11 @@ def _of_pool(recipe: Recipe) -> Iterator[str]:
         yield (
             f"Class {inputs.dataset.classes[int(shares.argmin())]!r} is only {shares.min():.1%} of the pool, so a "
             "model that ignores it still has a low error. Consider --metric balanced-error."
+        )
+    if is_thin(inputs.data.auxiliary, pool.person_classes):
+        yield (
+            "The attackers have very few similar records of some class, which weakens them, so the leakage may be "
+            "higher than is shown. Give them more with --auxiliary, or rely on epsilon."
         )
     known = {row.tobytes() for row in pool.features}
     if (copies := np.mean([row.tobytes() in known for row in inputs.test.features])) > _MANY_COPIES:

@@ -31,11 +31,14 @@ def geometric_medians(points: Tensor, weights: Tensor, iterations: int, scatter:
     """Weiszfeld's iteration: for each row of `weights` [..., point], the point [..., feature] that has
     the least weighted distance to `points` [point, feature]. Each may stand for a cloud, whose mean
     squared radius is its `scatter`."""
-    pull = weights
+    middle = points.mean(0)
+    points = points - middle  # So that the squared norms below do not drown their differences.
+    pull, radii = weights, points.square().sum(1) + scatter
     for _ in range(iterations):
         centres = pull @ points / pull.sum(-1, keepdim=True)
-        pull = weights / (torch.cdist(centres, points).square() + scatter).clamp_min(1e-12).sqrt()
-    return pull @ points / pull.sum(-1, keepdim=True)
+        squared = (-2 * centres @ points.T).add_(radii).add_(centres.square().sum(-1, keepdim=True))
+        pull = squared.clamp_min_(1e-12).rsqrt_().mul_(weights)
+    return middle + pull @ points / pull.sum(-1, keepdim=True)
 
 
 def class_spans(labels: Tensor) -> Iterator[tuple[int, slice, Tensor]]:

@@ -67,6 +67,7 @@ class _AtFaceValue:
 
 
 _ONE_ROUND_EFFORT = 4
+_HEAVY_NOISE = 0.5  # On each value, over the norm of a record's whole gradient.
 _FEW_CATEGORICAL = 16
 
 _plain = partial(Descent, steps=50, prior_weight=0.0, softness=0.0)
@@ -135,6 +136,10 @@ CORE: dict[Attacker, tuple[str, ...]] = {
 _READ_FIRST_LAYER = {CLOSED_FORM, SHORTLIST, ROW_SPACE, LINEARISED, "whitened-coarse", "whitened", "whitened-fine"}
 
 
+# Under heavy noise plain matching fits the noise, and the finer whitenings are only the coarse one with more steps.
+_FOR_LIGHT_NOISE = ("whitened", "whitened-fine", "euclidean-adam", "euclidean-adagrad", "cosine-adam", "cosine-adagrad")
+
+
 def for_clean_uploads(attacker: Attacker, prior: Prior, client: Client) -> tuple[str, ...]:
     """The members that run on unprotected uploads for the pictures, and for the server's control."""
     if attacker == "server":
@@ -151,6 +156,11 @@ def _fitting(members: Iterable[str], client: Client) -> tuple[str, ...]:
 def _has_row_space(client: Client) -> bool:
     records = client.samples * client.schedule.rows
     return client.network.starts_linear and records <= min(row_space.MOST_RECORDS, client.network.features)
+
+
+def _has_heavy_noise(client: Client) -> bool:
+    clip, schedule = client.protection.record_clip, client.schedule
+    return bool(clip and client.deviation * schedule.divisor >= _HEAVY_NOISE * clip.norm * schedule.squared_uses**0.5)
 
 
 def for_one_round(prior: Prior, client: Client, is_clean: bool) -> dict[str, Member]:
@@ -184,6 +194,7 @@ def applicable(members: Iterable[str], prior: Prior, client: Client) -> tuple[st
         TOTAL_VARIATION: prior.has_few_images,
         TOTAL_VARIATION_FINE: prior.has_few_images and not is_noisy,
         **dict.fromkeys((LINEARISED, POSTERIOR_MEAN, POSTERIOR_MEAN_CAUTIOUS), is_noisy),
+        **dict.fromkeys(_FOR_LIGHT_NOISE, not _has_heavy_noise(client)),
         COLUMN_SEARCH: prior.levels and not prior.is_dense,
         COLUMN_SEARCH_REFINED: prior.levels and prior.is_dense,
         RELAXATION: is_table,

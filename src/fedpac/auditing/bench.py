@@ -1,6 +1,6 @@
 """What stays the same for every measurement in one job."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,10 +9,13 @@ from fedpac.attacks.blind import BlindGuess
 from fedpac.attacks.pixels import Pixels
 from fedpac.attacks.prior import Prior
 from fedpac.data.localise import as_at_site
-from fedpac.data.split import Development
+from fedpac.data.split import Development, Records
 from fedpac.engine import Engine
 from fedpac.engine.naming import Shared
-from fedpac.sections import Metric
+from fedpac.sections import Attacker, Metric
+
+_TURNS = 3
+_PLENTY = 1000  # Auxiliary records of every class, beyond which more teach an attacker little.
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +27,8 @@ class Bench(Shared):
     metric: Metric
     alpha: float  # 1 − confidence
     may_attack: NDArray[np.bool_] | None = None  # [person] in the pool. None for all.
-    folds: tuple["Bench", ...] = ()  # Where the prior comes from a site's own records, a trial uses one of these.
+    known: NDArray[np.bool_] | None = None  # [person] in the pool, whom the prior holds too. None of them is attacked.
+    folds: tuple["Bench", ...] = ()  # Where the prior holds people of the pool, an informed trial uses one of these.
     _priors: dict[int | None, Prior] = field(default_factory=dict, init=False)
     _guesses: dict[tuple[int, str], BlindGuess] = field(default_factory=dict, init=False)
 
@@ -32,15 +36,46 @@ class Bench(Shared):
         """A worker fits its own priors, which can be far larger than the records."""
         return Bench, tuple(getattr(self, each.name) for each in fields(self) if each.init)
 
+    def knowing_others(self, among: NDArray[np.bool_] | None = None) -> "Bench":
+        """Put a third of the pool, or of these people in it, into the informed attacker's prior, and attack the rest.
+
+        It knows the client's other records, and a thin prior without them would understate what it can do. Each trial
+        draws its third, so everyone is attacked alike.
+        """
+        pool = self.data.pool
+        if np.bincount(self.data.auxiliary.labels).min() >= _PLENTY:
+            return self
+        among = np.ones(len(pool.rows), dtype=np.bool_) if among is None else among
+        sites = np.zeros(len(among)) if pool.sites is None else pool.sites[pool.rows[:, 0]]
+        turns = np.lexsort((pool.person_classes, sites, ~among)).argsort() % _TURNS
+        thirds = (among & (turns == turn) for turn in range(_TURNS))
+        return replace(self, folds=tuple(replace(self, may_attack=among & ~each, known=each) for each in thirds))
+
+    def folds_for(self, attacker: Attacker) -> tuple["Bench", ...]:
+        return self.folds if self.folds and attacker == "informed" else (self,)
+
     @property
     def prior(self) -> Prior:
         return self.prior_at(None)
 
+    def _known_records(self) -> Records:
+        auxiliary, pool = self.data.auxiliary, self.data.pool
+        if self.known is None:
+            return auxiliary
+        rows = pool.rows[self.known]
+        more = pool.select(rows[rows >= 0])
+        elsewhere = np.full(len(auxiliary), -1) if auxiliary.sites is None else auxiliary.sites
+        return Records(
+            np.concatenate([auxiliary.features, more.features]),
+            np.concatenate([auxiliary.labels, more.labels]),
+            None if more.sites is None else np.concatenate([elsewhere, more.sites]),
+        )
+
     def prior_at(self, site: int | None) -> Prior:
-        auxiliary, encoding = self.data.auxiliary, self.data.encoding
-        site = None if auxiliary.sites is None else site
+        has_sites = (self.data.auxiliary if self.known is None else self.data.pool).sites is not None
+        site, encoding = site if has_sites else None, self.data.encoding
         if site not in self._priors:
-            known = auxiliary if site is None else as_at_site(auxiliary, site, encoding)
+            known = self._known_records() if site is None else as_at_site(self._known_records(), site, encoding)
             pixels = Pixels.of(encoding.image.shape) if encoding.image else None
             self._priors[site] = Prior.fit(known, encoding.box(), encoding.one_hot(), self.engine.device, pixels)
         return self._priors[site]

@@ -37,15 +37,18 @@ def replay_error(bench: Bench, bare: Setting, seed: Seed) -> float:
     It is rounding, unless the attacker inverts something else than what the client ran: another round's weights, say,
     or a mean loss in place of a sum.
     """
-    view, truth = stage((bench.folds or [bench])[0], bare, Suite("server", (), CLASS_MEDIANS), seed, range(1))
+    view, truth = stage(bench, bare, Suite("server", (), CLASS_MEDIANS), seed, range(1))
     gap = tuple(map(torch.sub, view.following(truth.records)[1].shares.summed(view.rounds), view.uploads.values))
     # An upload can vanish, as with an empty minibatch, and then one record's share is the yardstick.
     squared = inner(gap, gap) / view.uploads.squared_norms.maximum(view.signal)
     return float(squared.sqrt().nan_to_num(1.0, 1.0).quantile(0.5))
 
 
-def run_control(bench: Bench, sites: Sequence[Setting], attackers: Set[Attacker], seed: Seed) -> Control:
-    """The attacks must work at each of these unprotected sites."""
+def run_control(
+    bench: Bench, sites: Sequence[Setting], attackers: Set[Attacker], seed: Seed, cap: float | None = None
+) -> Control:
+    """The attacks must work at each of these unprotected sites. One that cannot break the `cap` there would pass
+    any noise at all."""
 
     def attack(attacker: Attacker, members: tuple[str, ...]) -> Iterator[Trials]:
         for bare in sites:
@@ -60,5 +63,6 @@ def run_control(bench: Bench, sites: Sequence[Setting], attackers: Set[Attacker]
         runs = attack("server", for_clean_uploads("server", bench.prior, client))
         lead = min(float(each.means()[0] - each.floor.mean()) for each in runs)
     missed = max(replay_error(bench, bare, seed) for bare in sites)
-    passed = informed >= LEAST_CONTROL and (lead is None or lead >= LEAST_SERVER_LEAD) and missed <= MOST_REPLAY_ERROR
-    return Control(passed=passed, informed=informed, server_over_floor=lead, replay_error=missed)
+    needed = max(LEAST_CONTROL, cap or 0)
+    passed = informed >= needed and (lead is None or lead >= LEAST_SERVER_LEAD) and missed <= MOST_REPLAY_ERROR
+    return Control(passed=passed, informed=informed, server_over_floor=lead, replay_error=missed, needed=needed)

@@ -18,7 +18,11 @@ _SHOWN = 10
 def _first_trial(evidence: Evidence) -> tuple[NDArray[np.int64], list[Pictures]]:
     """Labels, then originals, blind guess and best reconstruction of the first records of each class."""
     suite = evidence.suite
-    view, truth = stage((evidence.bench.folds or [evidence.bench])[0], evidence.setting, suite, evidence.seed, range(1))
+    staged = (
+        stage(fold, evidence.setting, suite, evidence.seed, range(1))
+        for fold in evidence.bench.folds_for(suite.attacker)
+    )
+    view, truth = next(each for each in staged if each[1].is_target.any())
     blind, best = map(truth.align, [view.blind, min(suite.attack(view), key=lambda guess: truth.error(guess)[0])])
     labels, rows = view.labels[0, 0].cpu().numpy(), np.flatnonzero(truth.is_target[0].cpu().numpy())
     rows = rows[labels[rows].argsort(kind="stable")]

@@ -90,15 +90,21 @@ class Findings:
 
 
 def conclude(
-    bench: Bench, setting: Setting, evidence: Sequence[Evidence], comparison: Comparison | None, seed: Seed
+    bench: Bench,
+    setting: Setting,
+    evidence: Sequence[Evidence],
+    comparison: Comparison | None,
+    caps: Caps | None,
+    seed: Seed,
 ) -> Findings:
     """Add the control, without which the evidence means nothing."""
     bench.engine.progress.stage("Control: attacking unprotected uploads")
     bare = unprotected(bench, setting, seed.child("control", "rate"))
     targets = [replace(bare, target=site) for site in sorted({each.setting.target for each in evidence} or {0})]
-    control = run_control(bench, targets, {each.suite.attacker for each in evidence}, seed.child("control"))
+    attackers = {each.suite.attacker for each in evidence}
+    control = run_control(bench, targets, attackers, seed.child("control"), caps.max_leakage if caps else None)
     leakage = summarise(evidence, control, setting.client.protection.is_encrypted)
-    return Findings(setting, leakage, evidence, comparison, comparison.summary() if comparison else None, bare)
+    return Findings(setting, leakage, evidence, comparison, comparison.summary if comparison else None, bare)
 
 
 def gather_evidence(

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
+from fedpac.errors import AttackError
+
 Values: TypeAlias = NDArray[np.float64]
 
 
@@ -58,5 +60,7 @@ def distances(rebuilt: Tensor, truth: Tensor) -> Values:
 
 def score(error: Values, blind_error: Values) -> Values:
     """s = max(0, 1 − e/b): the share of the blind guess's error that is gone. It is 0 where b = 0."""
+    if not (np.isfinite(error).all() and np.isfinite(blind_error).all()):
+        raise AttackError("A reconstruction or its blind guess is infinitely far off, so the leakage is unknown.")
     ratio = np.divide(error, blind_error, out=np.ones_like(error), where=blind_error > 0)
     return np.asarray(np.maximum(1 - ratio, 0.0))

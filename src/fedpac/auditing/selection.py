@@ -41,7 +41,7 @@ def _best_blind_guess(bench: Bench, setting: Setting, seed: Seed) -> str:
 
 def core_suite(bench: Bench, setting: Setting, attacker: Attacker, seed: Seed) -> Suite:
     """The members that always run. A single record's blind guess is its class's median."""
-    members = applicable(CORE[attacker], bench.prior, setting.client)
+    members = applicable(CORE[attacker], bench.folds_for(attacker)[0].prior, setting.client)
     if attacker == "informed":
         return Suite(attacker, members, blind.CLASS_MEDIANS)
     return Suite(attacker, members, _best_blind_guess(bench, setting, seed.child("blind")))
@@ -50,7 +50,7 @@ def core_suite(bench: Bench, setting: Setting, attacker: Attacker, seed: Seed) -
 def choose_suite(bench: Bench, settings: Sequence[Setting], attacker: Attacker, seed: Seed) -> Suite:
     """Try every member. Keep the core, and any member that wins the worst or the average group by itself."""
     core = core_suite(bench, settings[0], attacker, seed)
-    names = applicable(SUITES[attacker], bench.prior, settings[0].client)
+    names = applicable(SUITES[attacker], bench.folds_for(attacker)[0].prior, settings[0].client)
     chosen = set(core.members)
     for setting in settings:
         count = pilot_trials(attacker, setting, _PILOT_TRIALS[attacker] if is_factored(setting) else _FEWEST_TRIALS)

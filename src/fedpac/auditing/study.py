@@ -97,8 +97,8 @@ def _gdp_mu(setting: Setting) -> float | None:
     noise = setting.client.protection.find(Gaussian)
     if not noise or not noise.multiplier:
         return None
-    steps = setting.rounds * setting.client.schedule.local_steps
-    return (math.sqrt(steps) if noise.record_clip else 2 * math.sqrt(setting.rounds)) / noise.multiplier
+    steps = setting.client.schedule.local_steps if noise.record_clip else 1
+    return math.sqrt(setting.rounds * steps) / noise.for_one_record().multiplier
 
 
 def _theorems(bench: Bench, findings: Findings, study: Study, unmatched: float | None, caps: Caps | None) -> Study:

@@ -80,19 +80,25 @@ def _run_chunk(bench: Bench, setting: Setting, suite: Suite, seed: Seed, trials:
     return Trials(score(totals[:, 1:], totals[:, :1]), targets, exposed, floor, np.tile(possible, (len(trials), 1)))
 
 
-def _run_on(bench: Bench, setting: Setting, suite: Suite, seed: Seed, trials: Sequence[int]) -> Trials:
-    work = partial(_run_chunk, bench, setting, suite, seed)
-    return Trials.join(bench.engine.map_trials(work, trials, staging.trial_floats(bench, setting, suite)))
+def _run_in_fold(
+    folds: Sequence[Bench], setting: Setting, suite: Suite, seed: Seed, job: tuple[int, Sequence[int]]
+) -> Trials:
+    return _run_chunk(folds[job[0]], setting, suite, seed, job[1])
 
 
 def run_trials(bench: Bench, setting: Setting, suite: Suite, seed: Seed, trials: range) -> Trials:
     """Trial i depends on the seed and on i alone, so more can be added later. So does its fold, if there are any."""
-    if not bench.folds:
-        return _run_on(bench, setting, suite, seed, trials)
-    drawn = np.array([seed.child(trial, "fold").generator().integers(len(bench.folds)) for trial in trials])
-    numbers = [np.array(trials)[drawn == fold].tolist() for fold in range(len(bench.folds))]
-    joined = Trials.join(
-        [_run_on(fold, setting, suite, seed, each) for fold, each in zip(bench.folds, numbers, strict=True) if each]
-    )
-    order = np.argsort(np.concatenate(numbers))
+    folds, engine = bench.folds_for(suite.attacker), bench.engine
+    drawn = [seed.child(trial, "fold").generator().integers(len(folds)) if len(folds) > 1 else 0 for trial in trials]
+    jobs = [
+        (index, chunk)
+        for index, fold in enumerate(folds)
+        if (own := [trial for trial, each in zip(trials, drawn, strict=True) if each == index])
+        for chunk in engine.chunks(own, staging.trial_floats(fold, setting, suite))
+    ]
+    parts = []
+    for part in engine.map(partial(_run_in_fold, folds, setting, suite, seed), jobs):
+        parts.append(part)
+        engine.progress.advance(len(part))
+    joined, order = Trials.join(parts), np.argsort(np.concatenate([chunk for _, chunk in jobs]))
     return Trials(*(getattr(joined, each.name)[order] for each in fields(Trials)))

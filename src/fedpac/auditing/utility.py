@@ -55,13 +55,9 @@ class Comparison:
         parts = self.runs[:, rows], self.diverged, self.reference[rows], self.constant[rows], self.labels[rows]
         return Comparison(*parts, self.metric, self.alpha)
 
-    @cached_property
-    def _overall(self) -> UtilityLoss:
-        return self.summary()
-
     def at_site(self, site: int) -> Bound:
         """On that site's own records. Simulated clients have none, and share one figure."""
-        loss = self._overall if self.sites is None else self.select(np.flatnonzero(self.sites == site)).summary()
+        loss = (self if self.sites is None else self.select(np.flatnonzero(self.sites == site))).summary
         return Bound(mean=loss.mean, upper=loss.upper)
 
     def _worst_bound(self, baseline: Mistakes) -> float:
@@ -69,6 +65,12 @@ class Comparison:
             return 2 * betting.largest_upper_bound((self.runs - baseline + 1) / 2, self.alpha / 2) - 1
         return float(loss_bounds(self.runs - baseline, self.labels, self.metric, self.alpha).max())
 
+    @cached_property
+    def over_constant(self) -> float:
+        """The bound on the extra error over the constant guess, which must be below zero."""
+        return self._worst_bound(self.constant)
+
+    @cached_property
     def summary(self) -> UtilityLoss:
         mean = float(error_rates(self.runs - self.reference, self.labels, self.metric).mean())
         return UtilityLoss(
@@ -78,7 +80,7 @@ class Comparison:
             metric=self.metric,
             reference_error=float(error_rates(self.reference, self.labels, self.metric)),
             constant_error=float(error_rates(self.constant, self.labels, self.metric)),
-            beats_constant=self._worst_bound(self.constant) < 0,
+            beats_constant=self.over_constant < 0,
             diverged_runs=int(self.diverged.sum()),
         )
 

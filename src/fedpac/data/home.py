@@ -62,7 +62,7 @@ def _federation(own: Records, known: Records, peers: Sequence[int], name: str, e
     return Development(auxiliary, pool, encoding, (name, *(f"stand-in {number + 1}" for number in range(len(peers)))))
 
 
-def _is_thin(known: Records, attacked_classes: Indices) -> bool:
+def is_thin(known: Records, attacked_classes: Indices) -> bool:
     counts = np.bincount(known.person_classes, minlength=attacked_classes.max() + 1)
     return bool(len(known.rows) < LEAST_PRIOR or counts[attacked_classes].min() < LEAST_PRIOR_OF_A_CLASS)
 
@@ -109,6 +109,6 @@ def at_home(
         stand_in,
         np.sort(chosen[chosen >= 0]),
         records_digest(own),
-        any(_is_thin(known, own.person_classes[each]) for known, each in parts),
+        any(is_thin(known, own.person_classes[each]) for known, each in parts),
         _copies(own, parts[0][0] if len(parts) == 1 else own.select(np.arange(0))),
     )

@@ -19,7 +19,7 @@ from fedpac.training.setting import Setting
 Retest: TypeAlias = Callable[[Setting], UtilityLoss]
 """Tunes a setting's rate, and bounds its utility loss on the test part."""
 
-_HEADROOM = 1.25  # A cap right at a measured bound would fail half of the time.
+_HEADROOM = 1.35  # A cap right at a measured bound would fail half of the time.
 _LOOSEST_USEFUL_CAP = 0.6
 _MOST_TEST_RECORDS = 1_000_000
 
@@ -51,9 +51,7 @@ def _failures(goal: Goal, findings: Findings, loss: UtilityLoss) -> Iterator[str
         )
 
 
-def _reachable_caps(
-    bench: Bench, goal: Goal, findings: Findings, points: Sequence[MapPoint], retest: Retest
-) -> Iterator[str]:
+def _reachable_caps(goal: Goal, findings: Findings, points: Sequence[MapPoint], retest: Retest) -> Iterator[str]:
     """The strictest workable pair of caps, and one that trades leakage for a clearly better model.
 
     The map's few runs on few records flatter a model, so a point is tested as a certificate would test it.
@@ -139,7 +137,7 @@ def advise(
     advice = [*_failures(goal, findings, loss)]
     if points:
         advice += [
-            *_reachable_caps(bench, goal, findings, points, retest),
+            *_reachable_caps(goal, findings, points, retest),
             *_more_records(bench, goal, findings.setting, loss, points),
         ]
     return (*advice, *_other_protections(goal, findings, outlook))

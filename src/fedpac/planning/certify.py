@@ -53,7 +53,7 @@ def certify(
     def outcome(setting: Setting) -> Outcome:
         progress.stage(f"Certifying {setting.client.samples} records per client")
         comparisons[setting] = compare(bench, setting, reference, test, seed.child("utility"))
-        if not comparisons[setting].summary().meets(caps.max_utility_loss):
+        if not comparisons[setting].summary.meets(caps.max_utility_loss):
             return "failed utility"
         try:
             if not all(each.holds(caps.max_leakage) for each in attack(setting)):

@@ -12,15 +12,18 @@ from fedpac.auditing.selection import contenders, pilot_trials
 from fedpac.auditing.trials import Trials, run_trials
 from fedpac.planning.families import LARGEST_STRENGTH, strength_of, with_strength
 from fedpac.planning.goal import MOST_TRIALS, Goal
-from fedpac.rounding import round_up
+from fedpac.rounding import round_up, two_digits
 from fedpac.seeds import Seed
 from fedpac.training.setting import Setting
 
-AIM = 0.8  # The share of the cap that the mean leakage should come to.
+AIM = 0.85  # The share of the cap that the mean leakage should come to.
 _AIM_OVER_FLOOR = 0.7  # The share of the way from the server's floor to the cap, where that is more.
 _REACH = 25  # The most that one search lowers the noise by.
-_CLOSE_ENOUGH = (0.93, 1.03)
+# Nearer to its aim than this, a search stops. The server's leakage flattens out at its floor, so it must come closer.
+_CLOSE_ENOUGH = {"server": (0.93, 1.03), "informed": (0.85, 1.15)}
+_SLOPES = (1.2, 1.8)  # By how much leakage is taken to fall with noise on log scales, going up and going down.
 _NEARLY = 1.15
+_SURE = 4.0  # Standard errors from the cap.
 _LARGEST_STEP = 4.0
 _MOST_STEPS = 6
 _SPARE_TRIALS = 5  # The pilot's margin is itself an estimate, and trials that are not needed are not run.
@@ -36,13 +39,13 @@ class Probe:
     suite: Suite
     setting: Setting
     usual_trials: int
+    repeats: int = 1  # How many times as many trials settle the end of a search.
 
-    def run(self, bench: Bench, seed: Seed) -> Trials:
+    def run(self, bench: Bench, seed: Seed, repeat: int = 0) -> Trials:
         is_cheap = self.suite.attacker == "server" or is_factored(self.setting)
         usual = self.usual_trials if is_cheap else math.ceil(_COSTLY_SHARE * self.usual_trials)
-        return run_trials(
-            bench, self.setting, self.suite, seed, range(pilot_trials(self.suite.attacker, self.setting, usual))
-        )
+        count = pilot_trials(self.suite.attacker, self.setting, usual)
+        return run_trials(bench, self.setting, self.suite, seed, range(repeat * count, (repeat + 1) * count))
 
     def focused(self, bench: Bench, seed: Seed) -> "Probe":
         """Leave out the classes that a first look shows to be far from the worst, which saves most of the time."""
@@ -60,8 +63,8 @@ def _pressure(trials: Trials, cap: float) -> float:
     )
 
 
-def _solve(run: Callable[[float], Trials], cap: float, start: float, least: float) -> float:
-    """A secant search on log scales. Return the least strength tried whose pressure is low enough.
+def _solve(run: Callable[[float], Trials], cap: float, start: float, least: float, close: tuple[float, float]) -> float:
+    """A secant search on log scales. Return the least strength tried whose pressure is nearly low enough.
 
     Where none is, more noise may not have helped, so return the least that did nearly as well as any.
     """
@@ -69,7 +72,7 @@ def _solve(run: Callable[[float], Trials], cap: float, start: float, least: floa
     strength, slope, most = max(start, least), 0.8, LARGEST_STRENGTH
     while strength not in seen and len(seen) < _MOST_STEPS:
         seen[strength] = _pressure(run(strength), cap)
-        if _CLOSE_ENOUGH[0] <= seen[strength] <= _CLOSE_ENOUGH[1]:
+        if close[0] <= seen[strength] <= close[1]:
             break
         if len(seen) > 1:
             (before, was), (now, found) = list(seen.items())[-2:]
@@ -77,8 +80,35 @@ def _solve(run: Callable[[float], Trials], cap: float, start: float, least: floa
         reach = math.log(_LARGEST_STEP)
         step = math.exp(min(max(math.log(seen[strength] / 0.99) / slope, -reach), reach))
         strength = min(max(round_up(strength * step), least), most)
-    enough = _CLOSE_ENOUGH[1] if min(seen.values()) <= _CLOSE_ENOUGH[1] else _NEARLY * min(seen.values())
+    enough = close[1] if min(seen.values()) <= close[1] else _NEARLY * min(seen.values())
     return min(tried for tried in seen if seen[tried] <= enough)
+
+
+def _settle(
+    run: Callable[[float, int], Trials], probe: Probe, cap: float, start: float, least: float
+) -> tuple[float, Trials]:
+    """The strength that meets the aim, and about the trials that it would give.
+
+    Near the aim, another strength would tell less than more trials at this one. The last step errs towards more noise.
+    """
+    close = _CLOSE_ENOUGH[probe.suite.attacker]
+
+    def repeated(tried: float) -> Trials:
+        return Trials.join([run(tried, repeat) for repeat in range(probe.repeats)])
+
+    strength = _solve(lambda tried: run(tried, 0), cap, start, least, close)
+    if probe.suite.attacker == "server":
+        [scores] = run(strength, 0).by_group()
+        if abs(cap - scores.mean()) > _SURE * scores.std() / math.sqrt(len(scores)):
+            return strength, run(strength, 0)
+        strength = _solve(repeated, cap, strength, least, close)
+        return strength, repeated(strength)
+    if not close[0] <= _pressure(run(strength, 0), cap) <= close[1]:
+        return strength, run(strength, 0)
+    trials = repeated(strength)
+    slope = _SLOPES[0] if (pressure := _pressure(trials, cap)) > 1 else _SLOPES[1]
+    settled = min(max(two_digits(strength * pressure ** (1 / slope)), least), LARGEST_STRENGTH)
+    return settled, replace(trials, member_scores=trials.member_scores * (strength / settled) ** _SLOPES[0])
 
 
 def calibrate(
@@ -91,19 +121,19 @@ def calibrate(
     if not goal.family.searches_noise:
         return setting, [probe.run(bench, seed) for probe in probes]
 
-    def run(probe: Probe, strength: float) -> Trials:
+    def run(probe: Probe, strength: float, repeat: int) -> Trials:
         resized = goal.resized(with_strength(setting, strength), probe.setting.client.samples)
         return replace(
             probe, setting=replace(resized, learning_rate=probe.setting.learning_rate, target=probe.setting.target)
-        ).run(bench, seed)
+        ).run(bench, seed, repeat)
 
     strength = strength_of(setting)
     least = strength_of(goal.within_epsilon(with_strength(setting, round_up(strength / _REACH))))
     pilots: list[Trials] = []
     for probe in reversed(probes):
-        tried = cache(partial(run, probe))
-        strength = least = _solve(tried, goal.caps.max_leakage, strength, least)
-        pilots.insert(0, tried(strength))
+        least, trials = _settle(cache(partial(run, probe)), probe, goal.caps.max_leakage, strength, least)
+        strength = least
+        pilots.insert(0, trials)
     return with_strength(setting, strength), pilots
 
 

@@ -9,13 +9,14 @@ from fedpac.auditing.findings import sites_for_pilot
 from fedpac.auditing.selection import choose_suite
 from fedpac.planning.goal import Goal
 from fedpac.planning.noise import Probe, calibrate, trials_needed
-from fedpac.planning.samples import Forecaster
+from fedpac.planning.samples import ROUGH_RUNS, Forecaster
 from fedpac.planning.start import first_setting
 from fedpac.sections import Attacker
 from fedpac.seeds import Seed
 from fedpac.training.setting import Setting
 
-_CAREFUL_TRIALS = {"server": 8, "informed": 96}
+_CAREFUL_TRIALS = {"server": 8, "informed": 64}
+_REPEATS = 4
 _QUICK_TRIALS = {"server": 2, "informed": 8}
 _SAME_NOISE = 1.5  # Members chosen at one level of noise are trusted within this factor of it.
 _MOST_PASSES = 3
@@ -44,13 +45,13 @@ def _choose_members(bench: Bench, goal: Goal, ladder: list[Setting], attacker: A
 def _probe(bench: Bench, goal: Goal, suite: Suite, setting: Setting, seed: Seed) -> Probe:
     if not goal.family.searches_noise:  # Then it only sets the number of trials.
         return Probe(suite, setting, _QUICK_TRIALS[suite.attacker])
-    return Probe(suite, setting, _CAREFUL_TRIALS[suite.attacker]).focused(bench, seed)
+    return Probe(suite, setting, _CAREFUL_TRIALS[suite.attacker], _REPEATS).focused(bench, seed)
 
 
 def run_pilot(bench: Bench, goal: Goal, recipe: Setting, forecast: Forecaster, seed: Seed) -> Proposal:
     progress = bench.engine.progress
     progress.stage(f"Pilot for {goal.family.name}: the clip and the learning rate")
-    ladder = forecast.ladder(first_setting(bench, goal, recipe, forecast, seed))
+    ladder = forecast.ladder(first_setting(bench, goal, recipe, forecast, seed), ROUGH_RUNS)
     for _ in range(_MOST_PASSES):
         progress.stage("Pilot: the strongest attacks")
         suites = [_choose_members(bench, goal, ladder, each, seed) for each in goal.attackers]
@@ -63,10 +64,8 @@ def run_pilot(bench: Bench, goal: Goal, recipe: Setting, forecast: Forecaster, s
         ]
         before = ladder[len(ladder) // 2]
         setting, pilots = calibrate(bench, goal, before, probes, seed.child("noise"))
-        if setting == before:
-            break
         ladder = forecast.ladder(setting)
-        if 1 / _SAME_NOISE <= setting.client.deviation / before.client.deviation <= _SAME_NOISE:
+        if setting == before or 1 / _SAME_NOISE <= setting.client.deviation / before.client.deviation <= _SAME_NOISE:
             break
     else:  # The noise never settled, so the members were chosen for another setting than the last.
         suites = [_choose_members(bench, goal, ladder, each, seed) for each in goal.attackers]

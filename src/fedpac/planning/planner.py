@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from fedpac.auditing.bench import Bench
 from fedpac.auditing.findings import Findings, attacked, conclude, is_evidence
-from fedpac.auditing.utility import compare
+from fedpac.auditing.utility import compare, runs_needed
 from fedpac.data.split import Records
 from fedpac.planning.advice import advise
 from fedpac.planning.certify import certify
@@ -23,6 +23,7 @@ from fedpac.seeds import Seed
 from fedpac.training.reference import Reference
 from fedpac.training.setting import Setting
 
+_ADVICE_RUNS = 4  # Times a certificate's, so that the next certificate's worst run is seldom worse.
 _WEAK_ATTACKS = "the attacks are weak even without protection, so they cannot vouch for it"
 _NO_REPLAY = "the attacks' model of training does not give the real uploads, so they cannot vouch for it"
 _STILL_GAINING = "an attack was still gaining when its budget ran out, so the leakage may be higher than measured"
@@ -65,11 +66,13 @@ def _could_pass(goal: Goal) -> bool:
     return vouching.could_vouch(goal.family.template, goal.attackers)
 
 
-def _search(bench: Bench, goal: Goal, recipe: Setting, reference: Reference, test: Records, seed: Seed) -> Searched:
+def search_family(
+    bench: Bench, goal: Goal, recipe: Setting, reference: Reference, test: Records, seed: Seed
+) -> Searched:
     started, forecast = time.perf_counter(), Forecaster(bench, goal, reference, seed.child("pilot", "utility"))
     proposal = run_pilot(bench, goal, recipe, forecast, seed.child("pilot"))
     certificate = certify(bench, goal, proposal, reference, test, seed.child("certificate"))
-    findings = conclude(bench, certificate.setting, certificate.evidence, certificate.comparison, seed)
+    findings = conclude(bench, certificate.setting, certificate.evidence, certificate.comparison, goal.caps, seed)
     status: PlanStatus = "certified"
     reason: str | None = None
     if not findings.leakage.control.passed:
@@ -86,7 +89,7 @@ def _search(bench: Bench, goal: Goal, recipe: Setting, reference: Reference, tes
         status,
         reason,
         findings,
-        certificate.comparison.summary(),
+        certificate.comparison.summary,
         certificate.candidates,
         time.perf_counter() - started,
     )
@@ -108,7 +111,7 @@ def find_plan(
     goals = [replace(goal, family=each, attackers=attacked(goal.attackers, each.template)) for each in families]
     bench = replace(bench, alpha=bench.alpha / max(sum(map(_could_pass, goals)), 1))
     warn_of_limits(bench, goal)
-    searched = tuple(_search(bench, each, recipe, reference, test, seed) for each in goals)
+    searched = tuple(search_family(bench, each, recipe, reference, test, seed) for each in goals)
     best = min(searched, key=lambda each: each.rank)
     findings, forecast = best.findings, best.forecast
     points = survey(bench, best.goal, findings, best.utility_loss, forecast, seed.child("map"))
@@ -122,7 +125,8 @@ def find_plan(
             outlook = outlook.model_copy(update={"samples": min(outlook.samples or certified, certified)})
 
     def retest(setting: Setting) -> UtilityLoss:
-        return compare(bench, forecast.tuned(setting), reference, test, seed.child("advice")).summary()
+        runs = _ADVICE_RUNS * runs_needed(bench.alpha)
+        return compare(bench, forecast.tuned(setting), reference, test, seed.child("advice"), runs).summary
 
     advice: tuple[str, ...] = ()
     if best.status == "not_certified":

@@ -1,6 +1,5 @@
 """The pilot's search over the sample count m, judged on auxiliary records alone."""
 
-import bisect
 import math
 from dataclasses import dataclass
 
@@ -12,6 +11,7 @@ from fedpac.planning.goal import Goal
 from fedpac.rounding import two_digits
 from fedpac.sections import UtilityLoss
 from fedpac.seeds import Seed
+from fedpac.training.evaluation import error_rates
 from fedpac.training.reference import Reference
 from fedpac.training.setting import Setting
 from fedpac.training.tuning import TUNING_RUNS, tune_learning_rate
@@ -19,11 +19,13 @@ from fedpac.training.tuning import TUNING_RUNS, tune_learning_rate
 ROUGH_RUNS = 12
 _REACH, _SMALL_COUNT = 3, 100
 _TUNING_RECORDS = 900
-_COUNT_STEP = 1.07
+_COUNT_STEP = 1.3
 _SHARED_SPREAD = 0.75  # About this much of a paired difference's spread is common to all runs.
-# The auxiliary and the test part disagree by luck. These are the forecasts, in standard errors of that
-# disagreement from the cap, at which the first, the second and the last candidate stand.
+_WORST_RUN_SPREAD = 0.65  # By how many deviations of one run the worst runs of two sets differ.
+# The forecast and the certificate disagree by luck, in their records and in their runs. These are the forecasts,
+# in standard errors of that disagreement from the cap, at which the first, the second and the last candidate stand.
 _SURE, _LIKELY, _BOLD = -2.0, -0.6, 1.8
+_ROUGH = -1.0  # Where fewer runs come to about the likely count, as their worst is less bad.
 _LATER_RUNGS = 4
 _LEAST_GAP = 1.1  # A candidate closer than this to the one before would not repay its trials.
 _LEAD = 1.2  # The first candidate has at least this many times the records of the second.
@@ -35,7 +37,13 @@ class Forecast:
 
     setting: Setting
     loss: UtilityLoss
-    standard_error: float
+    over_constant: float  # The bound on the extra error over the constant guess.
+    standard_errors: tuple[float, float]  # Of those two bounds.
+
+    def shortfall(self, cap: float, offset: float) -> float:
+        """By how much it misses the cap or the constant guess, when each is moved by `offset` standard errors."""
+        of_loss, of_constant = self.standard_errors
+        return max(self.loss.upper - cap - offset * of_loss, self.over_constant - offset * of_constant)
 
 
 class Forecaster:
@@ -56,9 +64,14 @@ class Forecaster:
             seen = compare(self._bench, setting, self._reference, auxiliary, self._seed.child("runs"), runs)
             # The bound's width depends on the number of records, so repeat them to the test part's size.
             stretched = seen.select(np.resize(np.arange(len(auxiliary)), test_records))
-            spread = _SHARED_SPREAD * float((seen.runs - seen.reference).std())
-            error = spread * math.sqrt(1 / len(auxiliary.rows) + 1 / test_records)
-            self._known[setting, runs] = Forecast(setting, stretched.summary(), error)
+            by_records = _SHARED_SPREAD * math.sqrt(1 / len(auxiliary.rows) + 1 / test_records)
+            by_runs = _WORST_RUN_SPREAD * float(error_rates(seen.runs, seen.labels, seen.metric).std())
+            of_loss, of_constant = (
+                math.hypot(by_records * float((seen.runs - each).std()), by_runs)
+                for each in (seen.reference, seen.constant)
+            )
+            errors = of_loss, of_constant
+            self._known[setting, runs] = Forecast(setting, stretched.summary, stretched.over_constant, errors)
         return self._known[setting, runs]
 
     def most_samples(self, setting: Setting) -> int:
@@ -70,35 +83,40 @@ class Forecaster:
     def _smallest(self, setting: Setting, offset: float, runs: int | None = None) -> Setting:
         """The fewest records whose forecast is at most `offset` standard errors over the cap, or else the most tried.
 
-        It does not look far above the setting's own count, where the learning rate would no longer suit.
+        It walks along a coarse grid from the setting's own count, and reads the answer off between two neighbours. It
+        does not look far above that count, where the learning rate would no longer suit.
         """
-        most = self._furthest(setting)
-        steps = range(math.ceil(math.log(most) / math.log(_COUNT_STEP)))
-        least = setting.client.schedule.batch_size or 1
-        counts = sorted({min(max(round(two_digits(_COUNT_STEP**step)), least), most) for step in steps} - {most})
+        least, most = setting.client.schedule.batch_size or 1, self._furthest(setting)
+        steps = range(math.ceil(math.log(most) / math.log(_COUNT_STEP)) + 1)
+        counts = sorted({min(max(round(_COUNT_STEP**step), least), most) for step in steps})
 
-        def is_enough(samples: int) -> bool:
-            forecast = self(self._goal.resized(setting, samples), runs)
-            # The model must also beat the constant guess, which a loose cap does not ask for.
-            lead = forecast.loss.constant_error - forecast.loss.reference_error
-            cap = min(self._goal.caps.max_utility_loss, lead)
-            return forecast.loss.meets(cap + offset * forecast.standard_error)
+        def shortfall(index: int) -> float:
+            forecast = self(self._goal.resized(setting, counts[index]), runs)
+            return forecast.shortfall(self._goal.caps.max_utility_loss, offset)
 
-        return self._goal.resized(setting, [*counts, most][bisect.bisect_left(counts, True, key=is_enough)])
+        index = int(np.abs(np.log(counts) - math.log(setting.client.samples)).argmin())
+        while shortfall(index) > 0 and index < len(counts) - 1:
+            index += 1
+        while shortfall(index) <= 0 and index and shortfall(index - 1) <= 0:
+            index -= 1
+        found = float(counts[index])
+        if index and (spare := -shortfall(index)) > 0:
+            found *= (counts[index - 1] / found) ** (spare / (spare + shortfall(index - 1)))
+        return self._goal.resized(setting, min(max(round(two_digits(found)), least), most))
 
     def rough_count(self, setting: Setting) -> Setting:
         """About the m that this protection needs, with a rate that suits it."""
         while True:
-            furthest, setting = self._furthest(setting), self._smallest(self.tuned(setting), 0.0, ROUGH_RUNS)
+            furthest, setting = self._furthest(setting), self._smallest(self.tuned(setting), _ROUGH, ROUGH_RUNS)
             if setting.client.samples < furthest or furthest == self.most_samples(setting):
                 break
         # Runs on many records differ less, and cost more.
         return self.tuned(setting, TUNING_RUNS * min(max(round(_TUNING_RECORDS / setting.client.samples), 1), 4))
 
-    def ladder(self, setting: Setting) -> list[Setting]:
+    def ladder(self, setting: Setting, runs: int | None = None) -> list[Setting]:
         """The candidates, safest first. They lie close together, and share one learning rate."""
         setting = self.rough_count(setting)
-        sure, likely, bold = (self._smallest(setting, offset).client.samples for offset in (_SURE, _LIKELY, _BOLD))
+        sure, likely, bold = (self._smallest(setting, each, runs).client.samples for each in (_SURE, _LIKELY, _BOLD))
         # If the first fails, nothing is certified. So it keeps its distance even where the forecast is steep.
         counts = [min(max(sure, round(two_digits(_LEAD * likely + 1))), self.most_samples(setting))]
         for count in np.geomspace(likely, bold, _LATER_RUNGS):

@@ -19,6 +19,8 @@ from fedpac.seeds import Seed
 from fedpac.training.setting import Setting
 
 _TRIALS = {"server": 2, "informed": 12}
+_TUNING_RUNS = 4
+_FAR_BEHIND = 0.25  # A server with under this share of the leakage would lead nowhere on the map.
 _MOST_LEAKAGE = 0.45  # The map reaches down to about the noise that leaks this much.
 
 
@@ -68,13 +70,14 @@ def survey(
                 classes=contenders(each.trials),
             )
             for each in findings.worst
+            if each.suite.attacker == "informed" or each.mean >= _FAR_BEHIND * findings.leakage.mean
         ]
         for strength in _strengths(findings):
             setting = with_strength(column, strength)
             leakage: float | None = findings.leakage.mean
             loss = reported_loss
             if setting != reported:
-                cell = forecast(forecast.tuned(setting), ROUGH_RUNS)
+                cell = forecast(forecast.tuned(setting, _TUNING_RUNS), ROUGH_RUNS)
                 leakage, loss = _leakage(bench, suites, replace(cell.setting, target=target), seed), cell.loss
             points.append(
                 MapPoint(

@@ -33,6 +33,8 @@ def contradiction(plan: Plan) -> str | None:
     ):
         if not (certified := [each for each in certified if getattr(each, part) == ours]):
             return f"its {name} is not the one that was certified"
+    if plan.confidence > max(each.confidence for each in certified) + 1e-12:
+        return "its confidence is not the one that was certified"
     counts, is_one_pool = [site.samples for site in plan.sites], plan.scope.sites == "simulated" and not plan.scope.skew
     bounds = [leakage, *leakage.attackers.values(), *(leakage.informed.by_class.values() if leakage.informed else ())]
     if len(plan.sites) != plan.training.clients or samples != max(counts) or (is_one_pool and min(counts) != samples):

@@ -94,6 +94,7 @@ class Control(Section):
     informed: Share
     server_over_floor: float | None
     replay_error: NonNegativeFloat | None = None
+    needed: Share = LEAST_CONTROL  # Of `informed`.
 
     @property
     def replays(self) -> bool:

@@ -73,7 +73,7 @@ def tune_learning_rate(
     """
     errors: dict[int, float] = {}
 
-    def at(step: int) -> Setting:
+    def at(step: float) -> Setting:
         rate = np.clip(setting.learning_rate * _RATE_STEP**step, *LEARNING_RATE_RANGE)
         return replace(setting, learning_rate=two_digits(float(rate)))
 
@@ -84,4 +84,6 @@ def tune_learning_rate(
             rates = error_rates(wrong, data.auxiliary.labels, metric)
             errors[step] = math.inf if diverged.any() else float(rates.mean() + rates.std())
         best = min(errors, key=lambda step: (errors[step], step if math.isinf(errors[step]) else abs(step)))
-    return at(best)
+    below, above = (errors.get(best + side, math.inf) - errors[best] for side in (-1, 1))
+    # The lowest point of a parabola through the best rate and its neighbours.
+    return at(best + (below - above) / (below + above) / 2 if 0 < below + above < math.inf else best)
