@@ -22,6 +22,7 @@ from inversion_cases import Capture, build, decibels, train
 from peers import Peer
 from safetensors.torch import save_file
 from sklearn.datasets import load_breast_cancer
+from studies import header
 from torch import Tensor, nn
 
 import fedpac
@@ -186,10 +187,6 @@ def speed(engine: Engine, case: Case, capture: Capture, peer: dict, peer_steps: 
         return row + "never | | |"
     together, alone = (peer["seconds"] / timed.seconds(found[1], count) for count in (timed.many, 1))
     return row + f"{found[0]} | {together:,.0f}× | {alone:,.0f}× |"
-
-
-def header(*names: str) -> str:
-    return f"\n| {' | '.join(names)} |\n|{' --- |' * len(names)}"
 
 
 def main(scale: int, is_tuning: bool) -> None:

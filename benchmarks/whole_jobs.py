@@ -1,6 +1,6 @@
-"""The time and the peak memory of whole jobs, each in a process of its own.
+"""The time and the peak memory of whole audits, each in a process of its own.
 
-python benchmarks/whole_jobs.py [trials] [residual] [cnn]
+python benchmarks/whole_jobs.py [trials] [residual]
 """
 
 import argparse
@@ -21,7 +21,6 @@ _TRIALS = f"audit digits --samples 40 {_NOISE} --rounds 10 --learning-rate 1 --a
 _JOBS = {
     "trials": [f"{_TRIALS} {count}" for count in (1, 101, 1001)],
     "residual": [f"audit MNIST --model RESIDUAL --samples 16 {_NOISE} --rounds 5 --trials 32"],
-    "cnn": ["plan MNIST --model cnn --rounds 10 --max-utility-loss 0.15"],
 }
 
 

@@ -1,0 +1,79 @@
+"""What the studies of the certificate share."""
+
+import os
+import sys
+import time
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from dataclasses import fields
+from multiprocessing import get_context
+from pathlib import Path
+
+import mnist
+import torch
+
+from fedpac.api.inputs import Sources
+from fedpac.api.job import start_job
+from fedpac.api.recipe import Wishes, check_recipe
+from fedpac.attacks.suite import Suite
+from fedpac.engine.placement import HERE
+from fedpac.progress import Progress
+
+KEYWORDS = {
+    "digits": {"max_leakage": 0.15, "max_utility_loss": 0.1},
+    "adult": {"max_leakage": 0.1, "max_utility_loss": 0.02},
+    "mnist": {"max_leakage": 0.15, "max_utility_loss": 0.15, "model": "cnn", "rounds": 10},
+}
+"""Of `fedpac.plan`, for each data set."""
+
+
+def source(name):
+    if name != "adult":
+        return mnist.load() if name == "mnist" else name
+    path = Path(os.environ.get("FEDPAC_TEST_DATA", "")) / "adult.data"
+    if not path.is_file():
+        sys.exit("Set FEDPAC_TEST_DATA to a folder that holds the UCI file adult.data.")
+    return path
+
+
+@contextmanager
+def reopened(data, plan):
+    """The plan's split, reference and setting, on the CPU."""
+    recipe = check_recipe(Sources(data, {}), Wishes(*[None] * len(fields(Wishes))), plan.seeds.trials, plan)
+    with start_job(recipe, "cpu", HERE, None, quiet=True) as job:
+        yield job
+
+
+def attackers_of(plan):
+    """As they were when they certified it."""
+    return [
+        Suite(name, each.members, each.blind_guess, budget=each.budget.factor)
+        for name, each in plan.leakage.attackers.items()
+    ]
+
+
+def on_every_core(work, jobs):
+    """Each job gets one thread of a process of its own. The results come in the order of the jobs."""
+    with ProcessPoolExecutor(torch.get_num_threads(), get_context("spawn"), torch.set_num_threads, (1,)) as pool:
+        yield from pool.map(work, jobs)
+
+
+class StageClock(Progress):
+    """Adds up the CPU time of a job's stages, by the first word of their names."""
+
+    def __init__(self):
+        super().__init__()
+        self.seconds, self._name, self._since = Counter(), "Reading", time.process_time()
+
+    def stage(self, name):
+        self.seconds[self._name] += (now := time.process_time()) - self._since
+        self._name, self._since = name.split()[0].rstrip(":"), now
+
+
+def header(*names):
+    return f"\n| {' | '.join(names)} |\n|{' --- |' * len(names)}"
+
+
+def row(*cells):
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
