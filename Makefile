@@ -6,7 +6,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 -
 # pip compiles nothing ahead, which is most of an install's time, so Python must keep what it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow bench
+.PHONY: demo test test-slow bench studies
 
 demo: $(READY)
 	$(BIN)/fedpac plan digits
@@ -28,6 +28,13 @@ bench: $(READY)
 	$(BIN)/python benchmarks/inversion.py
 	$(BIN)/python benchmarks/simulation_speed.py
 	$(BIN)/python benchmarks/worker_speed.py
+	$(BIN)/python benchmarks/whole_jobs.py
+
+studies: $(READY)
+	$(BIN)/python benchmarks/plan_profile.py --out build/plans
+	$(BIN)/python benchmarks/stronger_attacker.py --plans build/plans
+	$(BIN)/python benchmarks/searches.py
+	$(BIN)/python benchmarks/calibration.py
 
 $(READY): pyproject.toml requirements-dev.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "FedPAC needs Python 3.11 or later: make PYTHON=python3.12")'

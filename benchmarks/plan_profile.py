@@ -65,7 +65,8 @@ def least_seconds(work, repeats):
 
 def attack_rate(job, suite):
     """Operations per second in the matrix products of one chunk's attack, over the whole time of that attack."""
-    setting, [bench, *_] = job.recipe.setting, job.bench.folds_for(suite.attacker)
+    setting = job.recipe.setting
+    bench = job.bench.folds_for(suite.attacker, setting)[0]
     chunk = bench.engine.chunks(range(32), staging.trial_floats(bench, setting, suite))[0]
     in_place = {torch.ops.aten.baddbmm_: lambda _, left, right, **__: 2 * left[0] * left[1] * left[2] * right[2]}
     with torch.no_grad():

@@ -13,8 +13,8 @@ import numpy as np
 from studies import KEYWORDS, attackers_of, header, reopened, row, source
 
 import fedpac
-from fedpac.attacks.suite import SUITES, applicable
-from fedpac.auditing.selection import contenders
+from fedpac.attacks.suite import SUITES
+from fedpac.auditing.selection import contenders, usable
 from fedpac.auditing.trials import run_trials
 from fedpac.data.split import Records
 
@@ -49,7 +49,7 @@ def attack(job, suite):
     found = {}
     for name, (bench, each) in conditions.items():
         found[name] = worst(trials := run_trials(bench, setting, each, seed, range(TRIALS[suite.attacker])))
-    members = applicable(SUITES[suite.attacker], wiser.folds_for(suite.attacker)[0].prior, setting.client)
+    members = usable(SUITES[suite.attacker], wiser, setting, suite.attacker)
     everyone = replace(longer, members=members, classes=contenders(trials))
     trials = run_trials(wiser, setting, everyone, seed, range(TRIALS_OF_EVERY_MEMBER[suite.attacker]))
     found["both, the best of all members"] = max(worst(trials, member) for member in range(len(members)))

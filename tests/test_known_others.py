@@ -52,6 +52,10 @@ def test_a_trials_third_depends_on_its_number_alone(wine):
 
 
 def test_a_plentiful_prior_is_left_as_it_is(wine):
-    plenty = wine.data.auxiliary.select(np.arange(100 * len(wine.data.auxiliary)) % len(wine.data.auxiliary))
-    bench = replace(wine, data=replace(wine.data, auxiliary=plenty.select(np.tile(np.arange(len(plenty)), 2))))
-    assert not bench.knowing_others().folds
+    plenty = wine.data.auxiliary.select(np.tile(np.arange(len(wine.data.auxiliary)), 200))
+    assert not replace(wine, data=replace(wine.data, auxiliary=plenty)).knowing_others().folds
+
+
+def test_a_client_of_one_is_attacked_in_every_trial(wine):
+    setting = setting_for(wine, 1, NOISY, rounds=1, model="linear")
+    assert (trials_of(wine.knowing_others(), setting, "informed", count=16).targets.sum(1) == 1).all()

@@ -13,8 +13,10 @@ from fedpac.data.split import Development, Records
 from fedpac.engine import Engine
 from fedpac.engine.naming import Shared
 from fedpac.sections import Attacker, Metric
+from fedpac.training.setting import Setting
 
 _TURNS = 3
+_FEWEST = 8
 _PLENTY = 1000  # Auxiliary records of every class, beyond which more teach an attacker little.
 
 
@@ -51,8 +53,11 @@ class Bench(Shared):
         thirds = (among & (turns == turn) for turn in range(_TURNS))
         return replace(self, folds=tuple(replace(self, may_attack=among & ~each, known=each) for each in thirds))
 
-    def folds_for(self, attacker: Attacker) -> tuple["Bench", ...]:
-        return self.folds if self.folds and attacker == "informed" else (self,)
+    def folds_for(self, attacker: Attacker, setting: Setting) -> tuple["Bench", ...]:
+        """A client of very few has no others to speak of, and they might all be in the third that is not attacked."""
+        if not self.folds or attacker == "server":
+            return (self,)
+        return (self,) if self.folds[0].known is not None and setting.attacked.samples < _FEWEST else self.folds
 
     @property
     def prior(self) -> Prior:

@@ -76,7 +76,7 @@ def measure_columns(bench: Bench, setting: Setting, suite: Suite, seed: Seed) ->
     encoding = bench.data.encoding
     if encoding.image:
         return ()
-    bench, count = bench.folds_for(suite.attacker)[0], _trial_count(setting, suite)
+    bench, count = bench.folds_for(suite.attacker, setting)[0], _trial_count(setting, suite)
     suite = _best_members(bench, setting, replace(suite, classes=()), seed.child("members"), count // _SCOUTING_SHARE)
     work = partial(_sum_chunk, bench, setting, suite, seed.child("columns"))
     parts = bench.engine.map_trials(work, range(count), staging.trial_floats(bench, setting, suite))

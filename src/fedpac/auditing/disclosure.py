@@ -79,7 +79,7 @@ def _count(bench: Bench, setting: Setting, shares: Values, seed: Seed, trials: r
 def measure_disclosure(bench: Bench, setting: Setting, seed: Seed) -> Disclosure:
     """The classes that were met are weighted as they are at the site."""
     trials = pilot_trials("informed", setting, _TRIALS if is_factored(setting) else _COSTLY_TRIALS)
-    bench = bench.folds_for("informed")[0]
+    bench = bench.folds_for("informed", setting)[0]
     held = bench.data.pool.person_classes[bench.data.pool.roster(setting.cohorts[0].site)]
     shares = np.bincount(held, minlength=bench.data.classes) / len(held)
     floats = 2 * trial_floats(bench, setting, core_suite(bench, setting, "informed", seed))

@@ -20,7 +20,7 @@ def _first_trial(evidence: Evidence) -> tuple[NDArray[np.int64], list[Pictures]]
     suite = evidence.suite
     staged = (
         stage(fold, evidence.setting, suite, evidence.seed, range(1))
-        for fold in evidence.bench.folds_for(suite.attacker)
+        for fold in evidence.bench.folds_for(suite.attacker, evidence.setting)
     )
     view, truth = next(each for each in staged if each[1].is_target.any())
     blind, best = map(truth.align, [view.blind, min(suite.attack(view), key=lambda guess: truth.error(guess)[0])])

@@ -1,6 +1,6 @@
 """Choose an attacker's blind guess and members on pilot trials, which are never used as evidence."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -39,9 +39,13 @@ def _best_blind_guess(bench: Bench, setting: Setting, seed: Seed) -> str:
     return guesses[int(np.argmin(list(errors)))].kind
 
 
+def usable(members: Iterable[str], bench: Bench, setting: Setting, attacker: Attacker) -> tuple[str, ...]:
+    return applicable(members, bench.folds_for(attacker, setting)[0].prior, setting.client)
+
+
 def core_suite(bench: Bench, setting: Setting, attacker: Attacker, seed: Seed) -> Suite:
     """The members that always run. A single record's blind guess is its class's median."""
-    members = applicable(CORE[attacker], bench.folds_for(attacker)[0].prior, setting.client)
+    members = usable(CORE[attacker], bench, setting, attacker)
     if attacker == "informed":
         return Suite(attacker, members, blind.CLASS_MEDIANS)
     return Suite(attacker, members, _best_blind_guess(bench, setting, seed.child("blind")))
@@ -50,7 +54,7 @@ def core_suite(bench: Bench, setting: Setting, attacker: Attacker, seed: Seed) -
 def choose_suite(bench: Bench, settings: Sequence[Setting], attacker: Attacker, seed: Seed) -> Suite:
     """Try every member. Keep the core, and any member that wins the worst or the average group by itself."""
     core = core_suite(bench, settings[0], attacker, seed)
-    names = applicable(SUITES[attacker], bench.folds_for(attacker)[0].prior, settings[0].client)
+    names = usable(SUITES[attacker], bench, settings[0], attacker)
     chosen = set(core.members)
     for setting in settings:
         count = pilot_trials(attacker, setting, _PILOT_TRIALS[attacker] if is_factored(setting) else _FEWEST_TRIALS)

@@ -88,7 +88,7 @@ def _run_in_fold(
 
 def run_trials(bench: Bench, setting: Setting, suite: Suite, seed: Seed, trials: range) -> Trials:
     """Trial i depends on the seed and on i alone, so more can be added later. So does its fold, if there are any."""
-    folds, engine = bench.folds_for(suite.attacker), bench.engine
+    folds, engine = bench.folds_for(suite.attacker, setting), bench.engine
     drawn = [seed.child(trial, "fold").generator().integers(len(folds)) if len(folds) > 1 else 0 for trial in trials]
     jobs = [
         (index, chunk)
