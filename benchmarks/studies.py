@@ -23,7 +23,7 @@ from fedpac.progress import Progress
 KEYWORDS = {
     "digits": {"max_leakage": 0.15, "max_utility_loss": 0.1},
     "adult": {"max_leakage": 0.1, "max_utility_loss": 0.02},
-    "mnist": {"max_leakage": 0.15, "max_utility_loss": 0.15, "model": "cnn", "rounds": 10},
+    "mnist": {"max_leakage": 0.3, "max_utility_loss": 0.15, "model": "cnn", "rounds": 10},
 }
 """Of `fedpac.plan`, for each data set."""
 
