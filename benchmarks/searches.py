@@ -16,7 +16,7 @@ from itertools import product
 
 import numpy as np
 from peers import Peer
-from studies import KEYWORDS, StageClock, header, on_every_core, row, source
+from studies import StageClock, header, on_every_core, row, source
 
 from fedpac import defaults
 from fedpac.api.inputs import Sources
@@ -37,6 +37,10 @@ from fedpac.seeds import Seed
 from fedpac.training.reference import train_reference
 
 PYMOO = Peer("pymoo", ("pymoo==0.6.1.6",))
+CAPS = {
+    "digits": Caps(max_leakage=0.15, max_utility_loss=0.1, max_epsilon=None),
+    "adult": Caps(max_leakage=0.1, max_utility_loss=0.03, max_epsilon=None),
+}
 TRIALS = {"server": 2, "informed": 24}  # For one setting: the fewest that the pilot spends on one.
 FRESH_TRIALS, FRESH_RUNS = {"server": 4, "informed": 160}, 100
 PATIENCE = 5  # Times the planner's CPU time, after which a peer is stopped.
@@ -52,7 +56,7 @@ class Problem:
         data, self.test = self.recipe.inputs.data, self.recipe.inputs.test
         self.bench = Bench(engine, data, "error", 1 - defaults.CONFIDENCE).knowing_others()
         self.reference = train_reference(engine, self.recipe.setting.client.network, data, "error", self.seed)
-        self.caps = Caps(**KEYWORDS[name], max_epsilon=None)
+        self.caps = CAPS[name]
         [family] = parse_families("gaussian")
         self.goal = Goal(self.caps, ("server", "informed"), family, defaults.DELTA, None, True, len(self.test))
         self.counts = FEWEST_RECORDS, min(MOST_RECORDS, len(data.pool) // self.recipe.setting.clients)
