@@ -144,7 +144,7 @@ def test_the_replay_check_tells_the_real_upload_from_a_mismatched_one(wine, monk
 def test_a_mismatch_fails_the_control_even_where_the_attack_still_scores(wine, monkeypatch):
     setting = setting_for(wine, 1, "none", rounds=5, rate=0.01)
     spoil_transcripts(monkeypatch, next_rounds_weights)
-    control = run_control(wine, [setting], {"informed"}, Seed(0))
+    control = run_control(wine, [setting], {"informed": 1}, Seed(0))
     assert control.informed > 0.3 and not control.passed
 
 

@@ -157,10 +157,10 @@ def test_a_server_that_learns_nothing_even_from_clean_uploads_cannot_vouch_alone
 
 def test_the_control_must_be_able_to_break_the_cap(wine):
     bare = [setting_for(wine, 10, "none", rounds=3, model="mlp:8")]
-    usual = run_control(wine, bare, {"informed"}, Seed(0))
+    usual = run_control(wine, bare, {"informed": 1}, Seed(0))
     assert usual.passed and usual.needed == 0.3
-    assert run_control(wine, bare, {"informed"}, Seed(0), cap=usual.informed - 1e-4).passed
-    assert not run_control(wine, bare, {"informed"}, Seed(0), cap=usual.informed + 1e-4).passed
+    assert run_control(wine, bare, {"informed": 1}, Seed(0), cap=usual.informed - 1e-4).passed
+    assert not run_control(wine, bare, {"informed": 1}, Seed(0), cap=usual.informed + 1e-4).passed
 
 
 @pytest.mark.parametrize(("error", "blind"), [(np.nan, 1.0), (1.0, np.nan), (np.inf, 1.0)])
@@ -174,3 +174,9 @@ def test_a_thin_prior_is_pointed_out():
     thin, ample = (fedpac.audit(blobs(), auxiliary=blobs(n, seed=1), quiet=True, **keywords) for n in (10, 100))
     assert "very few similar records" in " ".join(thin.notices)
     assert "very few similar records" not in " ".join(ample.notices)
+
+
+def test_the_control_gets_the_budget_of_the_evidence(wine):
+    bare = [setting_for(wine, 10, "none", rounds=3, model="mlp:8")]
+    hasty, usual = (run_control(wine, bare, {"informed": budget}, Seed(0)) for budget in (1 / 24, 1))
+    assert usual.passed and not hasty.passed

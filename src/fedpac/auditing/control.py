@@ -1,6 +1,6 @@
 """Check that the attacks work at all, because a failed attack is never evidence of privacy."""
 
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -45,21 +45,21 @@ def replay_error(bench: Bench, bare: Setting, seed: Seed) -> float:
 
 
 def run_control(
-    bench: Bench, sites: Sequence[Setting], attackers: Set[Attacker], seed: Seed, cap: float | None = None
+    bench: Bench, sites: Sequence[Setting], budgets: Mapping[Attacker, float], seed: Seed, cap: float | None = None
 ) -> Control:
-    """The attacks must work at each of these unprotected sites. One that cannot break the `cap` there would pass
-    any noise at all."""
+    """The attacks must work at each of these unprotected sites, with the budgets that their evidence had. One that
+    cannot break the `cap` there would pass any noise at all."""
 
     def attack(attacker: Attacker, members: tuple[str, ...]) -> Iterator[Trials]:
         for bare in sites:
-            suite = replace(core_suite(bench, bare, attacker, seed), members=members)
+            suite = replace(core_suite(bench, bare, attacker, seed), members=members, budget=budgets.get(attacker, 1))
             yield run_trials(bench, bare, suite, seed, range(pilot_trials(attacker, bare, _TRIALS)))
 
     # The descent alone: the closed form is exact here, and would hide that the search under noise is broken.
     client = sites[0].client
     descent = ROWS_APART if client.schedule.rows > 1 else GAUSSIAN_PRIOR
     informed, lead = min(float(each.means().min()) for each in attack("informed", (descent,))), None
-    if attackers == {"server"}:
+    if set(budgets) == {"server"}:
         runs = attack("server", for_clean_uploads("server", bench.prior, client))
         lead = min(float(each.means()[0] - each.floor.mean()) for each in runs)
     missed = max(replay_error(bench, bare, seed) for bare in sites)

@@ -101,8 +101,8 @@ def conclude(
     bench.engine.progress.stage("Control: attacking unprotected uploads")
     bare = unprotected(bench, setting, seed.child("control", "rate"))
     targets = [replace(bare, target=site) for site in sorted({each.setting.target for each in evidence} or {0})]
-    attackers = {each.suite.attacker for each in evidence}
-    control = run_control(bench, targets, attackers, seed.child("control"), caps.max_leakage if caps else None)
+    budgets = {each.suite.attacker: each.suite.budget for each in evidence}
+    control = run_control(bench, targets, budgets, seed.child("control"), caps.max_leakage if caps else None)
     leakage = summarise(evidence, control, setting.client.protection.is_encrypted)
     return Findings(setting, leakage, evidence, comparison, comparison.summary if comparison else None, bare)
 
