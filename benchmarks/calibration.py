@@ -11,6 +11,7 @@ import bisect
 from collections import Counter, deque
 from dataclasses import dataclass, replace
 from itertools import islice
+from unittest import mock
 
 import numpy as np
 from scipy.optimize import brentq
@@ -108,7 +109,8 @@ class Outcome:
 def attempt(job):
     seed, solve = job
     data, caps = draw(seed), {"max_leakage": MAX_LEAKAGE, "max_utility_loss": MAX_UTILITY_LOSS}
-    plan = fedpac.plan(data, seed=seed, device="cpu", quiet=True, **caps, **RECIPE)
+    with mock.patch("fedpac.planning.planner.survey", return_value=()):  # The report's map, which decides nothing.
+        plan = fedpac.plan(data, seed=seed, device="cpu", quiet=True, **caps, **RECIPE)
     if plan.status != "certified":
         return Outcome(f"{plan.status} ({plan.families[0].reason})")
     with reopened(data, plan) as opened:

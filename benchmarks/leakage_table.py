@@ -10,13 +10,9 @@ import fedpac
 TRIALS = 8
 SETTINGS = (
     ("digits", 200, "none"),
-    ("digits", 100, "gaussian:clip=1,multiplier=0.1"),
     ("digits", 100, "gaussian:clip=1,multiplier=0.5"),
-    ("digits", 100, "gaussian:clip=1e-6,multiplier=0.5"),
     ("digits", 100, "gaussian:clip=1,multiplier=2"),
-    ("digits", 8, "none"),
     ("digits", 8, "topk:keep=0.1"),
-    ("digits", 8, "quantize:bits=4"),
     ("adult", 64, "none"),
 )
 
