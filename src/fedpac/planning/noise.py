@@ -89,7 +89,7 @@ def _settle(
 ) -> tuple[float, Trials]:
     """The strength that meets the aim, and about the trials that it would give.
 
-    Near the aim, another strength would tell less than more trials at this one. The last step errs towards more noise.
+    Near the aim, another strength would tell less than more trials at this one.
     """
     close = _CLOSE_ENOUGH[probe.suite.attacker]
 
