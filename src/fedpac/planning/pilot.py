@@ -7,6 +7,7 @@ from fedpac.auditing.bench import Bench
 from fedpac.auditing.budget import grow_budget
 from fedpac.auditing.findings import sites_for_pilot
 from fedpac.auditing.selection import choose_suite
+from fedpac.planning.families import strength_of
 from fedpac.planning.goal import Goal
 from fedpac.planning.noise import Probe, calibrate, trials_needed
 from fedpac.planning.samples import ROUGH_RUNS, Forecaster
@@ -20,6 +21,7 @@ _REPEATS = 4
 _QUICK_TRIALS = {"server": 2, "informed": 8}
 _SAME_NOISE = 1.5  # Members chosen at one level of noise are trusted within this factor of it.
 _MOST_PASSES = 3
+_SMALL_CLIENT = 25  # Under this many records, even the informed attacker's leakage changes with the count and the rate.
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +71,14 @@ def run_pilot(bench: Bench, goal: Goal, recipe: Setting, forecast: Forecaster, s
             break
     else:  # The noise never settled, so the members were chosen for another setting than the last.
         suites = [_choose_members(bench, goal, ladder, each, seed) for each in goal.attackers]
+    if goal.family.searches_noise and "informed" in goal.attackers and ladder[0].client.samples < _SMALL_CLIENT:
+        # If the first candidate fails, nothing is certified. So it is probed as it will be tested.
+        [informed], noise = (each for each in suites if each.attacker == "informed"), seed.child("noise")
+        first = [_probe(bench, goal, informed, site, noise) for site in ladder[0].each_target()]
+        setting, more = calibrate(bench, goal, ladder[0], first, noise)
+        probes, pilots = probes + first, pilots + more
+        if strength_of(setting) > strength_of(ladder[0]):
+            ladder = [goal.resized(setting, each.client.samples) for each in ladder]
     needed = dict.fromkeys(goal.attackers, 0)
     for probe, pilot in zip(probes, pilots, strict=True):
         count = trials_needed(probe.suite, pilot, goal.caps.max_leakage, bench.alpha)
