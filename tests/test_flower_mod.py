@@ -1,5 +1,6 @@
 """`plan_mod` and `PlanStrategy`, around an app that knows nothing of FedPAC."""
 
+import json
 import os
 
 import numpy as np
@@ -12,11 +13,13 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import FedAvg
 from support import blobs
 
+import fedpac
 from fedpac.deployment.arrays import flatten
 from fedpac.deployment.protocol import Reason
 from fedpac.encryption.key_files import write_keys
 from fedpac.errors import FedPACError, InputError
 from fedpac.flower import PlanStrategy, plan_mod
+from fedpac.results.storage import read_tensors
 
 COUNTS = (20, 12)
 WHOLE = "gaussian:clip=0.01,multiplier={},unit=client"
@@ -75,7 +78,11 @@ def test_without_noise_the_model_is_that_of_flowers_own_average(tmp_path, protec
     strategy = PlanStrategy(plan, out=tmp_path / "run", public_key=tmp_path / "public.key" if is_encrypted else None)
     result = start(strategy, grid)
     plain = start(FedAvg(fraction_evaluate=0), Grid(grid.configs, lambda: make_app(())), num_rounds=3)
-    ours = safetensors.torch.load_file(tmp_path / ("home1/state" if is_encrypted else "run") / "model.safetensors")
+    file = tmp_path / ("home1/state" if is_encrypted else "run") / "model.safetensors"
+    ours = safetensors.torch.load_file(file)
+    assert json.loads(read_tensors(file, "pt")[1]["fedpac-app"]) == {"format": 1}
+    with pytest.raises(InputError, match="your own Flower app"):
+        fedpac.predict(file, "wine")
     assert ours.pop("1.num_batches_tracked") == 0 and ours["1.running_mean"].abs().max() > 0.1
     for name, each in ours.items():
         assert torch.allclose(each, plain.arrays.to_torch_state_dict()[name], atol=1e-5)

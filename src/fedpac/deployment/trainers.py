@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
-import safetensors.numpy
 import torch
 
 from fedpac.data.home import records_digest
@@ -14,7 +13,7 @@ from fedpac.deployment.arrays import Arrays, from_parameters, misfit, to_paramet
 from fedpac.deployment.contract import Contract
 from fedpac.errors import InputError
 from fedpac.models.network import Network
-from fedpac.results.model_file import TrainedModel
+from fedpac.results.model_file import TrainedModel, app_model_file
 from fedpac.secure_noise import SecureNoise
 from fedpac.training.client import Client
 from fedpac.training.federation import gather, rows_of
@@ -36,11 +35,6 @@ class Trainer(Protocol):
 
 def planned_model_file(contract: Contract, network: Network, weights: Arrays) -> bytes:
     return TrainedModel(network, to_parameters(weights), contract.plan.encoding).to_bytes()
-
-
-def own_model_file(weights: Arrays) -> bytes:
-    """An app's arrays under their own names. FedPAC does not know its model, so `predict` cannot apply this."""
-    return safetensors.numpy.save({name: each.copy() for name, each in weights.items()})
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,4 +89,4 @@ class OwnTrainer:
         return {name: layer.numpy().reshape(each.shape) for (name, each), layer in zip(like.items(), sent, strict=True)}
 
     def model_file(self, weights: Arrays) -> bytes:
-        return own_model_file(weights)
+        return app_model_file(weights)

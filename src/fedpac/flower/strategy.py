@@ -14,12 +14,12 @@ from fedpac.deployment.claims import RunReport
 from fedpac.deployment.contract import Contract
 from fedpac.deployment.coordinator import Answers, Coordinator, required_sites, sole_use
 from fedpac.deployment.protocol import Reply
-from fedpac.deployment.trainers import own_model_file
 from fedpac.encryption.key_files import read_public_key
 from fedpac.errors import FedPACError, InputError
 from fedpac.flower import messages
 from fedpac.flower.node import log
 from fedpac.results.kinds import Plan
+from fedpac.results.model_file import app_model_file
 from fedpac.terminal_text import printable
 
 _POLL_SECONDS = 0.5
@@ -77,7 +77,7 @@ class PlanStrategy(Strategy):
         return self._started
 
     def _model_file(self, weights: Arrays) -> bytes:
-        return own_model_file(weights)
+        return app_model_file(weights)
 
     def summary(self) -> None:
         contract = self._contract

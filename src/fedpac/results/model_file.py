@@ -1,21 +1,26 @@
 """`model.safetensors`: the weights, with all that it takes to apply them to raw records."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import safetensors.numpy
 import safetensors.torch
 import torch
+from numpy.typing import NDArray
 
 from fedpac.data.encoding import Encoding
 from fedpac.errors import InputError
 from fedpac.models.choice import network_for
 from fedpac.models.factors import Parameters
 from fedpac.models.network import Network
-from fedpac.results.storage import Document, file_in, parse_document, read_tensors
+from fedpac.results.storage import Document, file_in, json_text, parse_document, read_tensors
 
 MODEL_FILE = "model.safetensors"
 _KEY = "fedpac"
+_APP_KEY = "fedpac-app"
 
 
 class _About(Document):
@@ -36,10 +41,17 @@ class TrainedModel:
         return safetensors.torch.save(self.network.state(self.weights), {_KEY: json.dumps(fields)})
 
 
+def app_model_file(weights: Mapping[str, NDArray[Any]]) -> bytes:
+    """An app's arrays under their own names. FedPAC does not know its model, so `predict` cannot apply this."""
+    return safetensors.numpy.save({name: each.copy() for name, each in weights.items()}, {_APP_KEY: json_text({})})
+
+
 def read_model(path: Path, model: object = None) -> TrainedModel:
     """Given the file or its folder. `model` is the user's own, which a file can name and never holds."""
     path = file_in(path, MODEL_FILE)
     name, (state, metadata) = repr(str(path)), read_tensors(path, "pt", "`fedpac train` writes one.")
+    if _APP_KEY in metadata:
+        raise InputError(f"{name} was trained by your own Flower app, and has no encoding. Load it into that model.")
     if _KEY not in metadata:
         raise InputError(f"{name} is not a FedPAC model: it does not carry an encoding.")
     about = parse_document(metadata[_KEY], name, _About, "model")
