@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy.stats import binom
 from support import NOISY, SMALL, blobs, setting_for, suite_for
 
 import fedpac
@@ -11,7 +12,7 @@ from fedpac.attacks.suite import GAUSSIAN_PRIOR, SUITES
 from fedpac.auditing.control import run_control
 from fedpac.auditing.leakage import Evidence, summarise
 from fedpac.auditing.scoring import score
-from fedpac.auditing.utility import Comparison, loss_bounds, runs_needed
+from fedpac.auditing.utility import Comparison, runs_needed
 from fedpac.data.split import split
 from fedpac.planning.certify import certify
 from fedpac.planning.families import parse_families
@@ -58,20 +59,51 @@ def test_a_plainly_broken_cap_stops_early_too(wine):
     assert evidence.exceeds(0.2) and not evidence.holds(0.2) and len(evidence.trials) < 30
 
 
-def test_thirty_six_runs_carry_the_default_confidence():
-    assert runs_needed(0.05) == 36
+def test_thirty_six_runs_carry_the_default_confidence_and_seventy_can_excuse_two():
+    assert (runs_needed(0.05), runs_needed(0.05, 2)) == (36, 70)
 
 
+@pytest.mark.parametrize("excused", [0, 2])
 @pytest.mark.parametrize("metric", ["error", "balanced-error"])
-def test_the_utility_bound_covers_nine_runs_in_ten(metric):
+def test_the_utility_bound_covers_nine_runs_in_ten(metric, excused):
     """Runs lose uniformly from 0 to 0.2, so the claim is broken when the bound is under 0.18."""
-    random, labels, bounds = np.random.default_rng(0), np.arange(400) % 4, []
-    for _ in range(150):
+    random, labels, bounds, runs = np.random.default_rng(0), np.arange(400) % 4, [], runs_needed(0.05, excused)
+    for _ in range(100):
         hardness = random.random(400)  # The runs share their test records, so their errors are dependent.
-        differences = (hardness < random.uniform(0, 0.2, (36, 1))).astype(float)
-        bounds.append(loss_bounds(differences, labels, metric, 0.05).max())
+        wrong = (hardness < random.uniform(0, 0.2, (runs, 1))).astype(float)
+        seen = Comparison(wrong, np.zeros(runs, bool), np.zeros(400), np.ones(400), labels, metric, 0.05, None, excused)
+        bounds.append(seen.summary.upper)
     assert np.mean(np.array(bounds) < 0.18) <= 0.05
     assert np.median(bounds) < (0.27 if metric == "error" else 0.36)
+
+
+@pytest.mark.parametrize("alpha", [0.2, 0.05, 0.001])
+@pytest.mark.parametrize("excused", [0, 2])
+def test_the_runs_and_their_level_leave_a_bad_setting_at_most_alpha(monkeypatch, alpha, excused):
+    """One run in ten is bad, and as few of their bounds are wrong together as it takes to pass."""
+    runs, levels = runs_needed(alpha, excused), []
+    monkeypatch.setattr("fedpac.stats.betting.largest_upper_bound", lambda scores, level: levels.append(level) or 0.5)
+    none = np.zeros(9)
+    seen = Comparison(np.zeros((runs, 9)), np.zeros(runs, bool), none, none, none, "error", alpha, None, excused)
+    assert seen.over_constant == 0
+    passes = [1 if bad <= excused else levels[0] * bad / (bad - excused) for bad in range(runs + 1)]
+    assert 0.9 * alpha < binom.pmf(range(runs + 1), runs, 0.1) @ passes <= alpha
+
+
+@pytest.mark.parametrize(("bad", "diverged", "passes"), [(2, 0, True), (3, 0, False), (1, 1, False)])
+def test_two_bad_runs_are_excused_but_not_a_third_or_one_that_diverged(bad, diverged, passes):
+    wrong, labels = np.outer(np.arange(70) < bad, np.ones(500)), np.arange(500) % 2
+    seen = Comparison(wrong, np.arange(70) < diverged, np.zeros(500), labels * 1.0, labels, "error", 0.05, None, 2)
+    assert seen.summary.meets(0.1) == seen.select(np.arange(400)).summary.meets(0.1) == passes
+
+
+def test_only_runs_on_a_small_share_of_the_pool_get_excuses():
+    recipe = {"model": "linear", "clients": 2, "rounds": 1, "learning_rate": 1, "quiet": True}
+    results = [
+        fedpac.audit(blobs(1000), samples=samples, protection="none", trials=1, attacker="informed", **recipe)
+        for samples in (5, 6)
+    ]
+    assert [each.utility_loss.runs for each in results] == [70, 36]
 
 
 def comparison(runs, metric="error", diverged=False):

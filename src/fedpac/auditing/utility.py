@@ -3,14 +3,19 @@
 Of J fresh runs, the worst loses at least as much as a share 1 − η of all runs, except with probability
 (1 − η)^J ≤ α/2. Which run that is does not depend on the test records, so its bound at level α/2 holds,
 and the largest of the J bounds is no smaller.
+
+The worst run is usually far worse than that share. With a larger J, s runs can be excused, since except with
+probability α/2 there are N > s bad ones. To pass, N − s of their bounds must then be wrong at once. By Markov's
+inequality, bounds at level β do that with probability at most βN / (N − s), and β makes its mean α/2.
 """
 
-import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
+from itertools import count
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import bdtr
 
 from fedpac.auditing.bench import Bench
 from fedpac.auditing.scoring import Values
@@ -23,9 +28,22 @@ from fedpac.training.reference import Reference
 from fedpac.training.setting import Setting
 from fedpac.training.tuning import fresh_runs
 
+_EXCUSED_RUNS = 2  # More would gain little, as each lowers β.
+_FEW_RECORDS = 1 / 50  # Of the pool. Runs on so few are cheap, and differ by much beside the test part's own error.
 
-def runs_needed(alpha: float) -> int:
-    return math.ceil(math.log(alpha / 2) / math.log(GOOD_RUN_SHARE))
+
+@cache
+def runs_needed(alpha: float, excused: int = 0) -> int:
+    return next(runs for runs in count(excused + 1) if bdtr(excused, runs, 1 - GOOD_RUN_SHARE) <= alpha / 2)
+
+
+@cache
+def _alpha_after_excuses(alpha: float, excused: int) -> float:
+    """2β, which is α where no run is excused."""
+    runs = runs_needed(alpha, excused)
+    bad = np.arange(excused + 1, runs + 1)
+    chances = np.diff(bdtr(np.arange(excused, runs + 1), runs, 1 - GOOD_RUN_SHARE))
+    return alpha / float(np.average(bad / (bad - excused), weights=chances))
 
 
 def loss_bounds(differences: Values, labels: NDArray[np.int64], metric: Metric, alpha: float) -> Values:
@@ -50,10 +68,11 @@ class Comparison:
     metric: Metric
     alpha: float
     sites: NDArray[np.int64] | None = None  # [record]
+    excused: int = 0  # How many of the worst runs the bounds leave out. One that diverged is never excused.
 
     def select(self, rows: NDArray[np.int64]) -> "Comparison":
         parts = self.runs[:, rows], self.diverged, self.reference[rows], self.constant[rows], self.labels[rows]
-        return Comparison(*parts, self.metric, self.alpha)
+        return Comparison(*parts, self.metric, self.alpha, excused=self.excused)
 
     def at_site(self, site: int) -> Bound:
         """On that site's own records. Simulated clients have none, and share one figure."""
@@ -61,9 +80,11 @@ class Comparison:
         return Bound(mean=loss.mean, upper=loss.upper)
 
     def _worst_bound(self, baseline: Mistakes) -> float:
+        kept = error_rates(self.runs, self.labels, self.metric).argsort(kind="stable")[: len(self.runs) - self.excused]
+        differences, alpha = self.runs[kept] - baseline, _alpha_after_excuses(self.alpha, self.excused)
         if self.metric == "error":
-            return 2 * betting.largest_upper_bound((self.runs - baseline + 1) / 2, self.alpha / 2) - 1
-        return float(loss_bounds(self.runs - baseline, self.labels, self.metric, self.alpha).max())
+            return 2 * betting.largest_upper_bound((differences + 1) / 2, alpha / 2) - 1
+        return float(loss_bounds(differences, self.labels, self.metric, alpha).max())
 
     @cached_property
     def over_constant(self) -> float:
@@ -98,7 +119,10 @@ def compare(
     seed: Seed,
     runs: int | None = None,
 ) -> Comparison:
-    count = runs or runs_needed(bench.alpha)
-    [(wrong, diverged)] = fresh_runs(bench.engine, [setting], bench.data.pool, held_out, seed, count)
-    baselines = reference.mistakes(held_out), constant_mistakes(bench.data.pool, held_out)
-    return Comparison(wrong, diverged, *baselines, held_out.labels, bench.metric, bench.alpha, held_out.sites)
+    """Over as many fresh runs as the bound needs, or as an estimate over `runs` of them with none excused."""
+    pool = bench.data.pool
+    excused = _EXCUSED_RUNS if not runs and sum(setting.counts) <= _FEW_RECORDS * len(pool.rows) else 0
+    runs = runs or runs_needed(bench.alpha, excused)
+    [(wrong, diverged)] = fresh_runs(bench.engine, [setting], pool, held_out, seed, runs)
+    baselines = reference.mistakes(held_out), constant_mistakes(pool, held_out)
+    return Comparison(wrong, diverged, *baselines, held_out.labels, bench.metric, bench.alpha, held_out.sites, excused)
