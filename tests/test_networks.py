@@ -88,6 +88,10 @@ def test_tiles_change_nothing(name, shared_weights, monkeypatch):
     monkeypatch.setattr(convolutional, "_TILE_FLOATS", 3500)
     monkeypatch.setattr(convolutional, "_KEPT_FLOATS", 0)
     check(network, modules.GOOD[name](), shape_for(name), shared_weights=shared_weights)
+    weights, records = fresh(network, 1), torch.randn(1, 1, 64, 5, generator=torch.Generator().manual_seed(0))
+    for_all, for_each = (network.backpropagate(weights, records, torch.full((1, 1, count), 3)) for count in (1, 5))
+    torch.testing.assert_close(for_all.gradients.summed(), for_each.gradients.summed())
+    torch.testing.assert_close(for_all.record_slope(), for_each.record_slope())
 
 
 @pytest.mark.parametrize(

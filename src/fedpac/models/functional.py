@@ -96,8 +96,9 @@ class _Tapping(TorchFunctionMode):
 
 def _part(tensor: Tensor, tile: Tile, has_records: bool = True) -> Tensor:
     """An axis of length 1 is shared, and stays whole."""
-    trials, views = (cut if size > 1 else slice(None) for cut, size in zip(tile, tensor.shape[:2], strict=False))
-    return tensor[trials, views, ..., tile[2]] if has_records else tensor[trials, views]
+    sizes = *tensor.shape[:2], tensor.shape[-1]
+    trials, views, records = (cut if size > 1 else slice(None) for cut, size in zip(tile, sizes, strict=True))
+    return tensor[trials, views, ..., records] if has_records else tensor[trials, views]
 
 
 @dataclass(frozen=True, eq=False)
