@@ -54,6 +54,7 @@ def test_impossible_caps_are_not_certified_and_get_advice(tmp_path, capsys):
     assert "look reachable" in advice
 
 
+@pytest.mark.slow
 def test_caps_that_the_advice_calls_reachable_are_certified():
     advice = fedpac.plan("wine", max_leakage=0.05, max_utility_loss=0.02, **SMALL).advice
     leakage, loss = re.findall(r"--max-leakage ([\d.]+) --max-utility-loss ([\d.]*\d)", " ".join(advice))[-1]
