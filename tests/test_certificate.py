@@ -68,7 +68,7 @@ def test_thirty_six_runs_carry_the_default_confidence_and_seventy_can_excuse_two
 def test_the_utility_bound_covers_nine_runs_in_ten(metric, excused):
     """Runs lose uniformly from 0 to 0.2, so the claim is broken when the bound is under 0.18."""
     random, labels, bounds, runs = np.random.default_rng(0), np.arange(400) % 4, [], runs_needed(0.05, excused)
-    for _ in range(100):
+    for _ in range(150):
         hardness = random.random(400)  # The runs share their test records, so their errors are dependent.
         wrong = (hardness < random.uniform(0, 0.2, (runs, 1))).astype(float)
         seen = Comparison(wrong, np.zeros(runs, bool), np.zeros(400), np.ones(400), labels, metric, 0.05, None, excused)

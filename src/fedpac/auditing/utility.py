@@ -7,6 +7,7 @@ and the largest of the J bounds is no smaller.
 The worst run is usually far worse than that share. With a larger J, s runs can be excused, since except with
 probability α/2 there are N > s bad ones. To pass, N − s of their bounds must then be wrong at once. By Markov's
 inequality, bounds at level β do that with probability at most βN / (N − s), and β makes its mean α/2.
+That holds whichever s runs are excused, so the test records may choose them.
 """
 
 from dataclasses import dataclass
